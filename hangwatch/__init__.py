@@ -1,0 +1,98 @@
+"""hangwatch names the cause of a hung or killed PyTorch job.
+
+The public API is what this module exports, and `hangwatch.lightning.HangWatch`. Every other
+module is internal.
+"""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False  # Importing typing would slow the start of every process in a job.
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+    from datetime import timedelta
+    from typing import IO, Any
+
+    Duration = float | str | timedelta
+
+__version__ = "0.1.0"
+__all__ = ["atomic_write", "beat", "phase", "watch"]
+
+_BEATS = 3  # wire.BEATS
+
+
+class _Asleep:
+    """Stands in for the pulse until the first beat."""
+
+    cells = property(lambda _: _wake().cells)
+
+
+_pulse: Any = _Asleep()
+
+
+def _wake() -> Any:
+    global _pulse
+    if isinstance(_pulse, _Asleep):
+        from hangwatch.inside import pulse
+
+        _pulse = pulse
+        if "HANGWATCH_SUPERVISOR" in os.environ:
+            from hangwatch.inside import agent
+
+            agent.wake()
+    return _pulse
+
+
+def beat() -> None:
+    """Count one step of a loop that has no optimizer or DataLoader. Does nothing if unwatched."""
+    _pulse.cells[_BEATS] += 1
+
+
+def phase(name: str, timeout: Duration | None = None) -> AbstractContextManager[None]:
+    """Mark a stretch that is known to be long, as a `with` block or a decorator.
+
+    While it lasts, `timeout` replaces both limits; without one, only a proven deadlock ends the
+    job. Does nothing if unwatched.
+    """
+    from hangwatch.inside.phases import open_phase
+    from hangwatch.policy import parse_limit
+
+    _wake()
+    return open_phase(str(name), None if timeout is None else parse_limit(timeout))
+
+
+def watch(
+    *,
+    timeout: Duration | None = None,
+    busy_timeout: Duration | None = None,
+    on_stall: str | None = None,
+    grace: Duration | None = None,
+    linger: Duration | None = None,
+    keep: str | None = None,
+    restarts: int | None = None,
+    exclude_node: bool | None = None,
+    memory_kill: float | str | None = None,
+    notify: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> AbstractContextManager[None]:
+    """Watch this process and its children from now on, or as a `with` block until that ends.
+
+    The keywords are the options of `hangwatch run`.
+    """
+    given = dict(locals())
+    from hangwatch.supervise import enlist
+
+    return enlist.Stretch(enlist.parse_keywords(given))
+
+
+def atomic_write(
+    path: str | os.PathLike[str], mode: str = "wb", **open_options: Any
+) -> AbstractContextManager[IO[Any]]:
+    """Open a file that replaces `path` only once it is whole, and is safely on disk.
+
+    After an error, or a kill at any instant, `path` holds the whole old file or the whole new one.
+    """
+    from hangwatch.inside.atomic import replacing
+
+    return replacing(path, mode, open_options)

@@ -1,0 +1,52 @@
+"""A watchdog's answer, made into the model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from hangwatch.capture import files
+from hangwatch.capture.pulses import Pulse
+from hangwatch.capture.pyspy import make_frame
+from hangwatch.model.codec import decode
+from hangwatch.model.snapshot import PastThread, Recorder, Thread
+
+SECONDS = 1.0
+
+
+class Answer(NamedTuple):
+    threads: list[Thread]  # a thread that Python did not start has tid 0
+    left_behind: tuple[PastThread, ...]
+    failures: tuple[PastThread, ...]
+    held: tuple[str, ...]
+    handlers_reach: tuple[str, ...]
+    recorder: Recorder | None
+
+
+def ask(pulse: Pulse, paths: dict[str, Any] | None, maps: list[files.Mapping]) -> Answer:
+    data = pulse.ask({"paths": paths}, SECONDS)
+    semaphores = {f"sem@{m.start:x}": m.semaphore for m in maps if m.semaphore}
+
+    def common(keys: list[str]) -> tuple[str, ...]:
+        return tuple(semaphores.get(key, key) for key in keys)
+
+    def convert(kind: Any, item: dict[str, Any]) -> Any:
+        frames = tuple(make_frame(*place, data["folder"]) for place in item.pop("frames"))  # type: ignore[call-arg]
+        for ref in item.get("refs", ()):
+            ref.update(
+                (name, semaphores[ref[name]])
+                for name in ("key", "lock")
+                if ref.get(name) in semaphores
+            )
+        if "reaches" in item:
+            item["reaches"] = list(common(item["reaches"]))
+        return replace(decode(kind, {**item, "tid": item.get("tid") or 0}), frames=frames)
+
+    return Answer(
+        [convert(Thread, thread) for thread in data["threads"]],
+        tuple(convert(PastThread, thread) for thread in data["left_behind"]),
+        tuple(convert(PastThread, thread) for thread in data["failures"]),
+        common(data.get("held", [])),
+        common(data.get("handlers_reach", [])),
+        decode(Recorder, data["recorder"]) if data.get("recorder") else None,
+    )

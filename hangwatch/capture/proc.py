@@ -1,0 +1,122 @@
+"""The plain files of /proc. A process may vanish at any moment, so any of them may read empty."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+TICKS = os.sysconf("SC_CLK_TCK")
+PAGE = os.sysconf("SC_PAGE_SIZE")
+_FORKED_WITHOUT_EXEC = 0x40
+
+
+class Stat(NamedTuple):
+    pid: int
+    name: str
+    state: str
+    parent: int
+    group: int
+    session: int
+    forked: bool
+    major_faults: int
+    user_s: float
+    system_s: float
+    children_s: float  # CPU time of the children that it has reaped
+    threads: int
+    started: int
+    rss: int
+    exit_status: int
+
+    @property
+    def is_dead(self) -> bool:
+        # A zombie with more threads has only lost its main thread, or is still on its way out.
+        return self.state in "ZX" and self.threads <= 1
+
+
+def read(path: str) -> str:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.readall())
+    except OSError:
+        return ""
+
+
+def link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def numbered(folder: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(folder) if name.isdigit()]
+    except OSError:
+        return []
+
+
+def parse_stat(text: str) -> Stat | None:
+    # The name may hold spaces and brackets of its own.
+    head, _, tail = text.rpartition(") ")
+    pid, _, name = head.partition(" (")
+    field = tail.split()
+    try:
+        return Stat(
+            pid=int(pid),
+            name=name,
+            state=field[0],
+            parent=int(field[1]),
+            group=int(field[2]),
+            session=int(field[3]),
+            forked=bool(int(field[6]) & _FORKED_WITHOUT_EXEC),
+            major_faults=int(field[9]),
+            user_s=int(field[11]) / TICKS,
+            system_s=int(field[12]) / TICKS,
+            children_s=(int(field[13]) + int(field[14])) / TICKS,
+            threads=int(field[17]),
+            started=int(field[19]),
+            rss=int(field[21]) * PAGE,
+            exit_status=int(field[49]),
+        )
+    except (IndexError, ValueError):
+        return None
+
+
+def stat(pid: int) -> Stat | None:
+    return parse_stat(read(f"/proc/{pid}/stat"))
+
+
+def is_alive(pid: int, started: int) -> bool:
+    now = stat(pid)
+    return now is not None and now.started == started and not now.is_dead
+
+
+def parse_numbers(text: str) -> dict[str, int]:
+    """Lines of "name: 12 kB" or "name 12", with sizes in bytes."""
+    numbers = {}
+    for line in text.splitlines():
+        words = line.split()
+        if len(words) > 1 and words[1].isdecimal():
+            numbers[words[0].rstrip(":")] = int(words[1]) << (10 if words[-1] == "kB" else 0)
+    return numbers
+
+
+def numbers(path: str) -> dict[str, int]:
+    return parse_numbers(read(path))
+
+
+def arguments(pid: int) -> list[str]:
+    return read(f"/proc/{pid}/cmdline").rstrip("\0").split("\0")
+
+
+def command(pid: int) -> str:
+    return " ".join(arguments(pid))[:400]
+
+
+def environment(pid: int) -> dict[str, str]:
+    pairs = (entry.partition("=") for entry in read(f"/proc/{pid}/environ").split("\0"))
+    return {name: value for name, _, value in pairs}
+
+
+def boot_time() -> float:
+    return float(numbers("/proc/stat").get("btime", 0))

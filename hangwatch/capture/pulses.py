@@ -1,0 +1,108 @@
+"""The reading side of a process's pulse, which stays readable after the process has died."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hangwatch import wire
+from hangwatch.capture import proc
+
+
+class Pulse:
+    def __init__(self, descriptor: int) -> None:
+        self._file = open(descriptor, "rb", buffering=0)  # noqa: SIM115
+        self._notes_read = 0
+        self.cells: Sequence[int] = ()
+        self.refresh()
+
+    @classmethod
+    def adopt(cls, descriptor: int) -> Pulse | None:
+        whole = os.fstat(descriptor).st_size == wire.PULSE_BYTES
+        if whole and memoryview(os.pread(descriptor, 8, 0)).cast("q")[0] == wire.LAYOUT:
+            return cls(descriptor)
+        os.close(descriptor)
+        return None
+
+    @classmethod
+    def find(cls, pid: int) -> Pulse | None:
+        """The pulse of a process that reports to some other supervisor, or to none."""
+        name = f"/memfd:{wire.PULSE_NAME}-{pid} (deleted)"
+        for number in sorted(proc.numbered(f"/proc/{pid}/fd"), reverse=True):
+            path = f"/proc/{pid}/fd/{number}"
+            if proc.link(path) == name:
+                with contextlib.suppress(OSError):
+                    return cls.adopt(os.open(path, os.O_RDONLY))
+        return None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def refresh(self) -> None:
+        self.cells = self._read_cells(0, wire.HEADER_CELLS)
+
+    @property
+    def steps(self) -> int:
+        cells = self.cells
+        return cells[wire.STEPS] or cells[wire.BEATS] or cells[wire.BATCHES]
+
+    @property
+    def beats(self) -> int:
+        """Rises with progress of any kind."""
+        return sum(self.cells[wire.STEPS : wire.FETCHES + 1])
+
+    def known(self, cell: int) -> int | None:
+        return None if self.cells[cell] == wire.UNKNOWN else self.cells[cell]
+
+    def slot(self, slot: int) -> Any:
+        """None if the slot is empty, or was caught half written."""
+        try:
+            start = wire.slot_range(slot).start
+            return json.loads(os.pread(self._file.fileno(), wire.SLOT_BYTES, start))
+        except ValueError:
+            return None
+
+    def indices(self) -> tuple[int, ...]:
+        count = min(self.cells[wire.INDEX_COUNT], wire.MAX_INDICES)
+        return tuple(self._read_cells(wire.INDICES, count))
+
+    def position(self) -> str | None:
+        stage = self.slot(wire.STAGE)
+        if stage is None:
+            return f"step {self.steps}" if self.steps else None
+        return f"{stage}, epoch {self.cells[wire.EPOCH]}, step {self.cells[wire.GLOBAL_STEP]}"
+
+    def new_notes(self) -> Iterator[tuple[int, ...]]:
+        count = self.cells[wire.NOTE_COUNT]
+        for number in range(max(self._notes_read, count - wire.MAX_NOTES), count):
+            yield tuple(self._read_cells(wire.NOTES + 3 * (number % wire.MAX_NOTES), 3))
+        self._notes_read = count
+
+    def ask(self, request: dict[str, Any], seconds: float) -> Any:
+        with wire.connect(self.slot(wire.ADDRESS)) as connection:
+            wire.send(connection, request, seconds)
+            return wire.receive(connection, seconds)
+
+    def _read_cells(self, first: int, count: int) -> Sequence[int]:
+        return memoryview(os.pread(self._file.fileno(), count * 8, first * 8)).cast("q")
+
+
+def accept(listener: socket.socket) -> Iterator[tuple[int, Pulse]]:
+    """The pulses that this user's processes have handed in, with their pids."""
+    while True:
+        try:
+            connection, _ = listener.accept()
+        except OSError:
+            return
+        with connection, contextlib.suppress(OSError):
+            pid, uid = wire.peer(connection)
+            if os.geteuid() in (0, uid):
+                connection.settimeout(0.2)
+                for descriptor in socket.recv_fds(connection, 1, 1)[1]:
+                    os.set_inheritable(descriptor, False)
+                    if pulse := Pulse.adopt(descriptor):
+                        yield pid, pulse

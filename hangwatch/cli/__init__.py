@@ -1,0 +1,97 @@
+"""Internal. The `hangwatch` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import hangwatch
+from hangwatch.policy import EXIT_INTERRUPTED, EXIT_OWN_ERROR, SETTINGS, UsageError
+from hangwatch.render.plain import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        arguments = _parser().parse_args(
+            _join_negative_values(sys.argv[1:] if argv is None else argv)
+        )
+        # Each command is imported only when called, to keep `run` quick to start.
+        status: int = importlib.import_module(f"hangwatch.cli.{arguments.action}").main(arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+    except UsageError as error:
+        print(f"hangwatch: {printable(str(error))}", file=sys.stderr)
+        return EXIT_OWN_ERROR
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:
+        os._exit(141)  # as in `hangwatch report DIR | head`
+    return status
+
+
+def _join_negative_values(argv: Sequence[str]) -> list[str]:
+    """argparse takes the value in `--timeout -5m` for a flag, and would call it missing."""
+    words, flags = list(argv), {setting.flag for setting in SETTINGS}
+    for at, word in enumerate(words[: words.index("--") if "--" in words else 0] or words[:4]):
+        if at and words[at - 1] in flags and word[:1] == "-" and word[1:2].isdigit():
+            words[at - 1 : at + 1] = [f"{words[at - 1]}={word}"]
+            break
+    return words
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="hangwatch", description="Names the cause of a hung or killed PyTorch job."
+    )
+    parser.add_argument("--version", action="version", version=f"hangwatch {hangwatch.__version__}")
+    commands = parser.add_subparsers(dest="action", metavar="COMMAND", required=True)
+
+    def add(name: str, summary: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=summary, usage=usage, allow_abbrev=False
+        )
+
+    run = add("run", "run a command under watch", "hangwatch run [options] -- COMMAND...")
+    run.add_argument("command", nargs=argparse.REMAINDER, help="the job, unchanged")
+    attach = add("attach", "watch a job that is already running")
+    attach.add_argument("pid", type=int, help="its launcher, a rank or a worker")
+    for command in (run, attach):
+        for setting in SETTINGS:
+            help_ = setting.help.replace("%", "%%")
+            if setting.placeholder:
+                command.add_argument(setting.flag, metavar=setting.placeholder, help=help_)
+            else:
+                command.add_argument(setting.flag, action="store_const", const="1", help=help_)
+
+    report = add("report", "show a saved report; several folders are merged")
+    report.add_argument("folders", nargs="+", metavar="DIR", help="a run, or the folder of runs")
+    report.add_argument("--format", choices=("text", "json", "html"), default="text")
+
+    dump = add("dump", "take one look at a running job")
+    dump.add_argument("pid", type=int, nargs="?", help="its launcher, a rank or a worker")
+    dump.add_argument("--job", metavar="JOBID", help="look at all nodes of this SLURM job")
+    dump.add_argument("--format", choices=("text", "json", "html"), default="text")
+    dump.add_argument("--evidence-of-job", help=argparse.SUPPRESS)
+
+    status = add("status", "list your running jobs, a row for each rank")
+    status.add_argument("folder", nargs="?", metavar="DIR", help="a run, or the folder of runs")
+    status.add_argument("--watch", action="store_true", help="keep the list up to date")
+    status.add_argument("--format", choices=("text", "json"), default="text")
+
+    clean = add("clean", "list ranks and DataLoader workers that a dead job left behind")
+    clean.add_argument("--kill", action="store_true", help="end them")
+    clean.add_argument("pids", nargs="*", type=int, metavar="PID", help="only these orphans")
+
+    add("doctor", "check what works on this machine")
+    demo = add("demo", "watch a small job deadlock, and see it diagnosed")
+    demo.add_argument("--out", metavar="DIR", help="keep the run folder here")
+    return parser

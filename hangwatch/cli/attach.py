@@ -1,0 +1,67 @@
+"""`hangwatch attach`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterator
+
+from hangwatch.capture import proc
+from hangwatch.model import words
+from hangwatch.policy import EXIT_STALLED, Policy, UsageError, parse_settings
+from hangwatch.supervise.attached import Attached, find_job
+from hangwatch.supervise.identity import identify, open_folder
+from hangwatch.supervise.job import Job
+from hangwatch.supervise.setup import Setup
+from hangwatch.supervise.supervisor import Supervisor
+
+
+def main(arguments: argparse.Namespace) -> int:
+    settings = {"on_stall": "report", **parse_settings(vars(arguments), as_flags=True)}
+    if arguments.restarts and settings["on_stall"] != "requeue":
+        raise UsageError("--restarts needs `hangwatch run`; attach cannot start a job again")
+    variables = proc.environment(arguments.pid)
+    # It is the job's SLURM allocation that a requeue concerns, not one that we may be in.
+    for name in ("SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURMD_NODENAME"):
+        os.environ.pop(name, None)
+        os.environ.update({name: variables[name]} if name in variables else {})
+    identity = identify([], {k: v for k, v in variables.items() if k == "SLURMD_NODENAME"})
+
+    def make_setup(command: str) -> Setup:
+        stdin = proc.link(f"/proc/{arguments.pid}/fd/0")
+        terminal = stdin if stdin.startswith(("/dev/pts/", "/dev/tty")) else None
+        return Setup(
+            command, settings, identity, open_folder(Policy(**settings), identity), terminal
+        )
+
+    job = find_job(arguments.pid, make_setup)
+    host = Attached(job)
+    supervisor = Supervisor(host)
+    job.infer_steps()
+    job.poll(scan=True)
+    for sentence in _introduce(job, supervisor.policy):
+        supervisor.outlet.console.say(sentence, own_line=False)
+    outcome = supervisor.run()
+    if not outcome.has_verdict:
+        ending = "detached; the job goes on" if host.is_detached else "the job has ended"
+        supervisor.outlet.console.say(ending, own_line=False)
+        supervisor.outlet.console.flush()
+        return 0
+    return EXIT_STALLED if outcome.status == EXIT_STALLED else 1
+
+
+def _introduce(job: Job, policy: Policy) -> Iterator[str]:
+    members = list(job.tree)
+    ranks = [member.role.rank or 0 for member in members if member.role.is_rank]
+    workers = sum(member.role.is_worker for member in members)
+    parts = [f"{len(members)} process{'es' * (len(members) != 1)}"]
+    parts += [words.ranks(ranks)] if ranks else []
+    parts += [f"{workers} DataLoader worker{'s' * (workers != 1)}"] if workers else []
+    yield f"watching `{words.short_command(job.setup.command)}` (pid {job.root}): {', '.join(parts)}"
+    steps = "steps come from its heartbeats" if job.pulses() else "steps are inferred from outside"
+    action = "is only reported" if policy.on_stall == "report" else "ends the job"
+    yield f"{steps}; a stall {action}; Ctrl-C detaches"
+    if gap := job.inference.gap:
+        yield f"warning: cannot read the job's stacks: {gap.reason}. Verdicts will lack source lines"
+        if gap.remedy:
+            yield f"help: {gap.remedy}"

@@ -1,0 +1,21 @@
+"""`hangwatch run`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from hangwatch.policy import UsageError, parse_settings
+from hangwatch.supervise import keeper
+
+
+def main(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    settings = parse_settings(vars(arguments), as_flags=True)
+    if not command or not command[0]:
+        raise UsageError("no command to run; write `hangwatch run -- python train.py`")
+    if os.path.basename(command[0]) == "srun":
+        from hangwatch.supervise.slurm import MISPLACED
+
+        raise UsageError(MISPLACED)
+    return keeper.run(command, settings)

@@ -1,0 +1,1 @@
+"""Internal. From Evidence to a Report, with no I/O and no clock."""

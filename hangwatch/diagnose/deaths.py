@@ -1,0 +1,218 @@
+"""Verdicts for deaths. The first is the cause; the launcher's clean-up and the peers' broken
+connections only follow from it."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterator
+from dataclasses import replace
+
+from hangwatch.diagnose import growth
+from hangwatch.model import words
+from hangwatch.model.evidence import Death, Evidence, Holder, Memory
+from hangwatch.model.frame import Frame
+from hangwatch.model.report import Culprit, Verdict
+
+_CRASHES = {
+    signal.SIGSEGV: "native code touched memory that is not its own",
+    signal.SIGABRT: "native code gave up; its last message is in the job's output",
+    signal.SIGBUS: "a mapped file was cut short, or its storage failed",
+    signal.SIGILL: "a library was built for another kind of CPU",
+    signal.SIGFPE: "native code divided an integer by zero",
+    signal.SIGTRAP: "native code hit a failed check",
+    signal.SIGSYS: "a sandbox refused a system call",
+}
+_SHM_ERROR = re.compile(r"shared memory|\bshm\b|</torch_|/dev/shm|/psm_", re.IGNORECASE)
+_NO_SPACE = re.compile(
+    r"no space|insufficient|unable to (write|resize)|out of shared", re.IGNORECASE
+)
+_SHM_FULL = 0.9
+_CLEAN_UP_S = 60.0
+
+
+def find_death(evidence: Evidence, *, hung: bool = False) -> Verdict | None:
+    """For a job that has ended, or with `hung` for one whose survivors hang."""
+    deaths = [_with_shell_status(d, evidence) for d in evidence.deaths if not d.outlived]
+    failed = hung or evidence.status != 0
+    if victim := next((death for death in deaths if death.oom), None):
+        return oom_verdict(evidence, victim)
+    if failed and (verdict := _shm_verdict(evidence, deaths, hung)):
+        return verdict
+    for death in deaths:
+        if death.code and (death.is_rank or death.stepped) and evidence.at - death.at < _CLEAN_UP_S:
+            return None  # an ordinary exception
+        if _is_fatal(death, evidence, hung, failed):
+            return signal_verdict(evidence, death)
+    return None
+
+
+def _with_shell_status(death: Death, evidence: Evidence) -> Death:
+    """Where only a shell saw how its child ended, it passes the signal on as 128 + N."""
+    unknown = death.signal is None and death.code is None
+    if unknown and death.stepped and evidence.status and 128 < evidence.status < 160:
+        return replace(death, signal=evidence.status - 128)
+    return death
+
+
+def _is_fatal(death: Death, evidence: Evidence, hung: bool, failed: bool) -> bool:
+    if death.signal is None or death.expected or death.signal in (signal.SIGPIPE, signal.SIGINT):
+        return False
+    trains = death.is_rank or death.stepped or death.is_root
+    if death.signal in _CRASHES:
+        return trains or (failed and (hung or evidence.at - death.at < _CLEAN_UP_S))
+    if death.signal == signal.SIGKILL and (hung or evidence.status == 128 + signal.SIGKILL):
+        return True
+    return failed and (trains or death.worker is not None)
+
+
+def _name(death: Death) -> str:
+    return words.process_name(death.pid, death.command, death.rank, death.is_rank, death.worker)
+
+
+def _culprit(
+    evidence: Evidence, who: Death | Holder, frame: Frame | None, source: str | None
+) -> Culprit:
+    culprit = Culprit(evidence.node, who.rank, who.worker, who.pid)
+    if isinstance(who, Death):
+        culprit = replace(culprit, indices=who.indices or None, position=who.position)
+    if frame is None:
+        return culprit
+    return replace(
+        culprit, file=frame.file, line=frame.line, function=frame.function, source=source
+    )
+
+
+def _last_seen(name: str, frame: Frame | None) -> Iterator[str]:
+    if frame:
+        yield f"{name} was last seen at {frame.place}; that is a sample, not the moment of death"
+
+
+def signal_verdict(evidence: Evidence, death: Death) -> Verdict:
+    assert death.signal
+    name, how = _name(death), words.signal_name(death.signal)
+    facts = list(_last_seen(name, death.frame))
+    if death.indices:
+        facts.insert(0, f"it was loading {words.indices(death.indices, death.batch_size)}")
+    if death.signal in _CRASHES:
+        kind, summary = "crash", f"{name} crashed with {how}"
+        facts.insert(0, f"{how} usually means that {_CRASHES[signal.Signals(death.signal)]}")
+        help_ = "run it again with PYTHONFAULTHANDLER=1 to get the exact line"
+        if death.indices:
+            help_ = f"load those indices with num_workers=0 to find the bad sample, and {help_}"
+    else:
+        kind, summary = "killed", f"{name} was killed from outside with {how}"
+        facts.insert(0, "the kernel's OOM counter did not rise, so this was not its OOM killer")
+        help_ = (
+            "ask who sends signals here: the scheduler (sacct), a user, or a daemon that guards "
+            "memory (journalctl -u earlyoom -u systemd-oomd)"
+        )
+    culprit = _culprit(evidence, death, death.frame, death.source)
+    return Verdict(kind, "proven", summary, culprit, tuple(facts), help_, name)
+
+
+def oom_verdict(evidence: Evidence, victim: Death) -> Verdict:
+    summary = f"the kernel killed {_name(victim)} for lack of host RAM (not GPU memory)"
+    return _memory_verdict(evidence, summary, "proven", victim)
+
+
+def ceiling_verdict(evidence: Evidence, share: float) -> Verdict:
+    summary = (
+        f"host RAM (not GPU memory) reached {share:.0%} of its limit, where --memory-kill acts"
+    )
+    return _memory_verdict(evidence, summary, "likely", None)
+
+
+def vanished_verdict(evidence: Evidence) -> Verdict | None:
+    """For a record that breaks off near the limit: the supervisor was killed with the job."""
+    memory = evidence.memory
+    if not memory or not any(s.used >= 0.8 * memory.limit for s in memory.samples[-3:]):
+        return None
+    summary = "the record breaks off with host RAM (not GPU memory) nearly used up"
+    return _memory_verdict(evidence, summary, "likely", None)
+
+
+def _memory_verdict(
+    evidence: Evidence, summary: str, certainty: str, victim: Death | None
+) -> Verdict:
+    memory = evidence.memory or Memory(0, "")
+    rise = growth.last_rise(memory, victim.at if victim else evidence.at)
+    grower = rise.holder if rise else None
+    facts = list(_limit_facts(memory, victim.at if victim else evidence.at))
+    if rise:
+        name = growth.holder_name(grower) if grower else ""
+        facts.append(f"{name} {rise.sentence}".strip())
+        if grower and victim and grower.pid != victim.pid:
+            summary += f", but it was {name} that grew"
+            facts.append(
+                "the kernel kills the largest process, which need not be the one that grew"
+            )
+    seen = {holder.pid: holder for holder in memory.holders}
+    guilty = grower if grower and grower.in_job else seen.get(victim.pid if victim else 0)
+    died = victim if victim and (guilty is None or guilty.pid == victim.pid) else None
+    witness = guilty if guilty and guilty.frame else died or guilty
+    blamed = died or guilty
+    culprit, who = Culprit(evidence.node), ""
+    if blamed and witness:
+        culprit = _culprit(evidence, blamed, witness.frame, witness.source)
+        who = words.process_name(
+            blamed.pid, blamed.command, blamed.rank, blamed.is_rank, blamed.worker
+        )
+        facts += _last_seen(who, witness.frame)
+    help_ = rise.advice if rise else "ask for more memory, or use fewer DataLoader workers"
+    struck = seen.get(victim.pid) if victim else guilty
+    if struck and struck.writing:
+        facts.append(f"open for writing, and may be cut short: {', '.join(struck.writing[:4])}")
+        help_ += ". Write checkpoints through hangwatch.atomic_write, which keeps the old one whole"
+    return Verdict("oom-kill", certainty, summary, culprit, tuple(facts), help_, who)
+
+
+def _limit_facts(memory: Memory, until: float) -> Iterator[str]:
+    recent = [sample for sample in memory.samples if sample.at <= until][-10:]
+    if peak := max(recent, key=lambda sample: sample.used, default=None):
+        yield (
+            f"the limit is {words.size(memory.limit)}, set by {memory.set_by}; at the last reading "
+            f"{words.size(peak.anon)} was anonymous and {words.size(peak.shared)} shared memory"
+        )
+
+
+def _shm_verdict(evidence: Evidence, deaths: list[Death], hung: bool) -> Verdict | None:
+    def is_about_shm(error: str | None) -> bool:
+        return bool(error and _SHM_ERROR.search(error) and _NO_SPACE.search(error))
+
+    memory = evidence.memory or Memory(0, "")
+    peak = max((sample.dev_shm for sample in memory.samples[-5:]), default=0)
+    is_full = peak >= _SHM_FULL * memory.dev_shm_size > 0
+    refused = [death for death in deaths if is_about_shm(death.error)]
+    bus_errors = [death for death in deaths if death.signal == signal.SIGBUS and is_full]
+    errors = [error for error in evidence.errors if hung and is_about_shm(error)]
+    if not (refused or bus_errors or errors):
+        return None
+    size = f" ({words.size(memory.dev_shm_size)})" if memory.dev_shm_size else ""
+    facts = [f"{words.size(peak)} of it was in use at the last reading"]
+    culprit, who = Culprit(evidence.node), ""
+    if death := next(iter(bus_errors or refused), None):
+        who, frame = _name(death), death.error_frame or death.frame
+        culprit = _culprit(evidence, death, frame, death.source if frame == death.frame else None)
+        facts.insert(0, f"{who} " + (f"got {death.error}" if refused else "died of SIGBUS"))
+    facts += errors[:1]
+    help_ = (
+        "enlarge it (docker run --shm-size, or a memory emptyDir in Kubernetes). Batches from "
+        "DataLoader workers live there: clone() any that you keep, or lower num_workers, "
+        "prefetch_factor or the batch size"
+    )
+    summary = f"shared memory in /dev/shm{size} ran out"
+    return Verdict("shm-exhausted", "proven", summary, culprit, tuple(facts), help_, who)
+
+
+def survived(evidence: Evidence) -> Iterator[tuple[int, Verdict]]:
+    """Deaths that more steps followed, which are only worth a warning, by pid."""
+    for death in evidence.deaths:
+        if death.outlived and death.oom:
+            yield death.pid, oom_verdict(evidence, death)
+        elif (
+            death.outlived
+            and not death.expected
+            and (death.signal in _CRASHES or (death.signal == signal.SIGKILL and death.stepped))
+        ):
+            yield death.pid, signal_verdict(evidence, death)

@@ -1,0 +1,124 @@
+"""Puts a path through the wait-for graph into words."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from hangwatch.diagnose.graph import PRECEDENCE, Fault, Graph
+from hangwatch.diagnose.scene import Absent, Actor, Scene
+from hangwatch.model import words
+from hangwatch.model.frame import Frame
+from hangwatch.model.report import Culprit, Link, Verdict
+
+_MAX_LINKS = 10
+_EXIT_HELP = {
+    "thread": "tell the thread to stop (a sentinel or an Event) and join it, or start it with daemon=True",
+    "process": "tell the child to stop and join it, terminate it, or start it with daemon=True",
+}
+
+
+def speaker(node: Any) -> Actor | None:
+    """The thread that stands for a node."""
+    return node if isinstance(node, Actor) else node.actor
+
+
+def explain(scene: Scene, graph: Graph, path: list[Any], proven: bool, stalled_s: float) -> Verdict:
+    loop = graph.way_round(path)
+    fault = _fault(graph, path)
+    nearest_first = list(filter(None, map(speaker, (*reversed(path), *loop))))
+    guilty = fault.blame or nearest_first[0]
+    witnesses = [guilty, *nearest_first] if isinstance(guilty, Actor) else nearest_first
+    # A thread with no line of the user's is blamed at the line of whoever waits for it.
+    witness = next((actor for actor in witnesses if actor.blamed), witnesses[0])
+    frame = fault.frame or witness.blamed or next(iter(witness.frames), None)
+    site = witness.site(frame)
+    culprit = _culprit(guilty, frame, site.text if site else None)
+    who = guilty.name
+    if isinstance(guilty, Actor) and (len(scene.evidence) > 1 or scene.is_partial):
+        who += f" on {culprit.node}"
+    links = list(_links(graph, [*path, *loop], path[-1], guilty))
+    if len(links) > _MAX_LINKS:
+        skipped = len(links) - _MAX_LINKS + 1
+        links[3 : 3 + skipped] = [Link(f"{skipped} more", "each wait for the next")]
+    facts = [*fault.facts, *_loading(guilty), *_gpu_use(scene)]
+    return Verdict(
+        kind=fault.kind,
+        certainty="proven" if proven else "likely",
+        summary=f"{who} {fault.summary}",
+        culprit=culprit,
+        chain=(*(f"{link.who} {link.does}" for link in links), *facts),
+        help=fault.help,
+        who=who,
+        links=tuple(links),
+        stalled_s=stalled_s,
+        excerpt=site.around if site else (),
+        excerpt_from=site.around_from if site else 0,
+        partial=scene.is_partial,
+    )
+
+
+def _fault(graph: Graph, path: list[Any]) -> Fault:
+    wait = graph.waits[path[-1]]
+    help_ = "the stacks below show what each thread was doing"
+    fault = wait.fault or Fault("stall", wait.does or "makes no progress", help_)
+    exiting = next((n for n in path if isinstance(n, Actor) and n.is_exiting), None)
+    outranked = fault.vague or PRECEDENCE.index(fault.kind) > PRECEDENCE.index("exit-hang")
+    if exiting is None or not outranked:
+        return fault
+    root = speaker(path[-1])
+    kind = "thread" if root and root.home is exiting.home else "process"
+    summary = f"keeps {exiting.home.name} from exiting: it {wait.does or 'never ends'}"
+    return Fault("exit-hang", summary, _EXIT_HELP[kind], facts=fault.facts)
+
+
+def _culprit(guilty: Actor | Absent, frame: Frame | None, source: str | None) -> Culprit:
+    place = Culprit()
+    if frame:
+        place = Culprit(file=frame.file, line=frame.line, function=frame.function, source=source)
+    if isinstance(guilty, Absent):
+        return replace(place, rank=guilty.rank, node=guilty.node)
+    process, lineage = guilty.process, (guilty.home, *guilty.home.ancestors())
+    return replace(
+        place,
+        node=guilty.home.machine.evidence.node,
+        rank=process.rank,
+        worker=process.worker,
+        pid=process.pid,
+        thread=guilty.thread.name or None,
+        indices=next((home.process.indices for home in lineage if home.process.indices), None),
+        position=next((home.process.position for home in lineage if home.process.position), None),
+    )
+
+
+def _links(graph: Graph, nodes: Sequence[Any], root: Any, guilty: object) -> Iterator[Link]:
+    for node in nodes:
+        if does := graph.waits[node].does:
+            actor = speaker(node)
+            place = f", at {actor.blamed.place}" if actor and actor.blamed else ""
+            is_guilty = actor is guilty or (
+                node is root and not any(speaker(n) is guilty for n in nodes)
+            )
+            yield Link(node.name, does + place, is_guilty)
+
+
+def _loading(guilty: Actor | Absent) -> Iterator[str]:
+    if isinstance(guilty, Actor):
+        for home in (guilty.home, *guilty.home.ancestors()):
+            if home.process.indices:
+                shown = words.indices(home.process.indices, home.process.batch_size)
+                yield f"{home.name} was loading {shown}"
+                return
+
+
+def _gpu_use(scene: Scene) -> Iterator[str]:
+    by_use = defaultdict(list)
+    for process in (home.process for home in scene.ranks):
+        if process.gpu_percent is not None:
+            by_use[round(process.gpu_percent, -1)].append(process.rank or 0)
+    if by_use:
+        uses = sorted(by_use.items(), reverse=True)
+        shown = uses if len(uses) <= 3 else [uses[0], uses[-1]]
+        yield "GPU use: " + ", ".join(f"{use}% on {words.ranks(ranks)}" for use, ranks in shown)

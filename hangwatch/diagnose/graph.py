@@ -1,0 +1,194 @@
+"""The wait-for graph: who can never move again, and where the waits end."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hangwatch.model.frame import Frame
+
+Node = Hashable
+
+# Where several faults lie in reach, the earlier explains the later.
+PRECEDENCE = (
+    "node-lost",
+    "stopped",
+    "fork-deadlock",
+    "lock-deadlock",
+    "queue-join",
+    "exit-hang",
+    "pipe-full",
+    "collective-mismatch",
+    "page-cache-pressure",
+    "queue-starved",
+    "io-stall",
+    "rendezvous",
+    "collective-stuck",
+    "busy-loop",
+    "stall",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """What is wrong, should this wait turn out to be the root."""
+
+    kind: str
+    summary: str  # a sentence that lacks only its subject, the culprit
+    help: str
+    evident: bool = False  # a root even though other waits lead on from it
+    vague: bool = False  # nothing backs it, so any other fault explains more
+    blame: Any = None  # the guilty thread, if not the one that waits
+    frame: Frame | None = None
+    facts: tuple[str, ...] = ()
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        return self.vague, PRECEDENCE.index(self.kind)
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    does: str | None  # the chain's sentence, less its subject; None for a link not worth a line
+    on: Sequence[Node] = ()  # any one of them can end the wait, unless it `needs_all`
+    needs_all: bool = False
+    rescuers: Sequence[Node] = ()  # might end it too, but are not blamed
+    sure: bool = False  # nobody else can end it
+    timed: bool = False  # it has a timeout of the user's own, or polls
+    spins: bool = False  # its wake-ups and CPU use are not work
+    unseen: bool = False  # it waits for a rank that is out of sight
+    prompt: bool = False  # it waits for the user at hangwatch's own terminal
+    framework_timed: bool = False  # torch will raise in the end
+    idle_s: float | None = None  # since work was done for it that no node stands for
+    fault: Fault | None = None
+
+
+class Graph:
+    """The waits that can be reached from `starts`."""
+
+    def __init__(self, starts: Iterable[Node], wait_of: Callable[[Any], Wait]) -> None:
+        self.waits: dict[Node, Wait] = {}
+        todo = list(starts)
+        while todo:
+            node = todo.pop()
+            if node not in self.waits:
+                wait = self.waits[node] = wait_of(node)
+                todo += (*wait.on, *wait.rescuers)
+        self.stuck = self.waits.keys() - self._free()
+
+    def _free(self) -> set[Node]:
+        waiters, lacking = defaultdict(list), {}
+        for node, wait in self.waits.items():
+            needed = set(wait.on) if wait.needs_all else {*wait.on, *wait.rescuers}
+            lacking[node] = len(needed) if wait.needs_all else 1
+            for other in needed:
+                waiters[other].append(node)
+        todo = [node for node, wait in self.waits.items() if wait.timed or not wait.sure]
+        free = set(todo)
+        while todo:
+            for waiter in waiters[todo.pop()]:
+                lacking[waiter] -= 1
+                if lacking[waiter] == 0 and waiter not in free:
+                    free.add(waiter)
+                    todo.append(waiter)
+        return free
+
+    def closure(self, starts: Iterable[Node], *, only_stuck: bool = False) -> list[Node]:
+        """All that the starts depend on, rescuers included."""
+
+        def edges(node: Node) -> Iterable[Node]:
+            others = (*self.waits[node].on, *self.waits[node].rescuers)
+            return [other for other in others if not only_stuck or other in self.stuck]
+
+        return list(_breadth_first(starts, edges))
+
+    def find_root(self, starts: Sequence[Node], works: Callable[[Any], bool]) -> Node:
+        """The end of the waits: a fault that nothing explains, or else whoever is working."""
+        doomed = [start for start in starts if start in self.stuck]
+
+        def edges(node: Node) -> Sequence[Node]:
+            return [n for n in self.waits[node].on if not doomed or n in self.stuck]
+
+        nearest_first = list(_breadth_first(doomed or starts, edges))
+        ends: set[Node] = set()
+        for group in _components(nearest_first, edges):
+            inside = set(group)
+            is_cycle = len(group) > 1 or group[0] in edges(group[0])
+            if is_cycle or not edges(group[0]):
+                ends |= inside
+        roots = [
+            node
+            for node in nearest_first
+            if node in ends or ((fault := self.waits[node].fault) and fault.evident)
+        ]
+        working = [] if doomed else [n for n in roots if not edges(n) and works(n)]
+        return min(working or roots, key=self._rank)
+
+    def _rank(self, node: Node) -> tuple[bool, int]:
+        fault = self.waits[node].fault
+        return fault.rank if fault else (True, len(PRECEDENCE))
+
+    def path_to(self, root: Node, starts: Iterable[Node]) -> list[Node]:
+        """From the start that is furthest from the root, the most remote victim, to the root."""
+        waiters = defaultdict(list)
+        for node, wait in self.waits.items():
+            for other in wait.on:
+                waiters[other].append(node)
+        towards_root = _breadth_first([root], lambda node: waiters[node])
+        wanted = set(starts)
+        victim = next((node for node in reversed(towards_root) if node in wanted), root)
+        return list(_trace(towards_root, victim))
+
+    def way_round(self, path: Sequence[Node]) -> list[Node]:
+        """The shortest way on from the path's end back into the path, if the waits close."""
+        on_path = set(path)
+        came_from = _breadth_first(
+            self.waits[path[-1]].on, lambda node: () if node in on_path else self.waits[node].on
+        )
+        closing = next((node for node in came_from if node in on_path), None)
+        return [] if closing is None else list(_trace(came_from, closing))[:0:-1]
+
+
+def _breadth_first(
+    starts: Iterable[Node], edges: Callable[[Node], Iterable[Node]]
+) -> dict[Node, Node | None]:
+    """Each node in reach, nearest first, with the node from which it was reached."""
+    came_from: dict[Node, Node | None] = dict.fromkeys(starts)
+    queue = list(came_from)
+    for node in queue:
+        for other in edges(node):
+            if other not in came_from:
+                came_from[other] = node
+                queue.append(other)
+    return came_from
+
+
+def _trace(came_from: dict[Node, Node | None], node: Node | None) -> Iterator[Node]:
+    while node is not None:
+        yield node
+        node = came_from[node]
+
+
+def _components(nodes: list[Node], edges: Callable[[Node], Sequence[Node]]) -> Iterator[list[Node]]:
+    """Strongly connected components, by Kosaraju's two passes, without recursion."""
+    finished, seen, reverse = [], set(), defaultdict(list)
+    for first in nodes:
+        stack = [] if first in seen else [(first, iter(edges(first)))]
+        seen.add(first)
+        while stack:
+            node, others = stack[-1]
+            for other in others:
+                reverse[other].append(node)
+                if other not in seen:
+                    seen.add(other)
+                    stack.append((other, iter(edges(other))))
+                    break
+            else:
+                finished.append(stack.pop()[0])
+    for last in reversed(finished):
+        if last in seen:
+            group = list(_breadth_first([last], lambda n: [m for m in reverse[n] if m in seen]))
+            seen.difference_update(group)
+            yield group

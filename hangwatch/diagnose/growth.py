@@ -1,0 +1,147 @@
+"""Who grew, in which pattern, and when memory will run out."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hangwatch.model import words
+from hangwatch.model.evidence import Holder, Memory, MemorySample, Notice, Usage
+
+_LAST_RISE = 0.15  # of the limit: the stretch of growth that is put down to someone
+_SUDDEN_S = 2.0
+_MIN_TREND_S = 3.0
+_WINDOWS = (1.0, 0.8, 0.65, 0.5, 0.3, 0.15)  # shares of the run so far
+_UNEVENNESS = 0.3
+
+_ADVICE = {
+    "one allocation": (
+        "build the array in pieces, or map it from disk (np.memmap). torch.tensor(array) copies "
+        "where torch.from_numpy(array) does not, and a cast to float32 multiplies the size"
+    ),
+    "steady growth": (
+        "something keeps every step's data: look for a list, dict or cache that only grows, and "
+        "store loss.item() or tensor.detach() in place of tensors with their graphs"
+    ),
+    "loading": (
+        "load or write the data in pieces, not whole: stream it, or keep it in an array or a "
+        "mapped file, since Python objects take many times the size of their text"
+    ),
+    "copying": (
+        "forked workers copy each page whose Python objects they touch. Keep the dataset in numpy "
+        "arrays or tensors, not in lists and dicts, or use fewer workers"
+    ),
+    "shared memory": (
+        "shared memory shows as cache but cannot be dropped. Free shared tensors and files in "
+        "/dev/shm when done, and clone() batches from workers before keeping them"
+    ),
+    "a neighbour": "give each job a memory limit of its own, or run them on different machines",
+}
+
+
+class Growth(NamedTuple):
+    holder: Holder | None
+    pattern: str
+    sentence: str  # with the grower as its subject
+
+    @property
+    def advice(self) -> str:
+        return _ADVICE[self.pattern]
+
+
+def holder_name(holder: Holder) -> str:
+    name = words.process_name(
+        holder.pid, holder.command, holder.rank, holder.is_rank, holder.worker
+    )
+    return name if holder.in_job else f"{name}, outside this job,"
+
+
+def last_rise(memory: Memory, until: float) -> Growth | None:
+    """The growth that led up to the peak just before `until`."""
+    samples = [sample for sample in memory.samples if sample.at <= until]
+    if len(samples) < 2:
+        return None
+    recent = [sample for sample in samples if sample.at >= samples[-1].at - 5]
+    peak = max(recent, key=lambda sample: sample.used)
+    earlier = [sample for sample in samples if sample.at < peak.at] or [peak]
+    lower = (s for s in reversed(earlier) if s.used <= peak.used - _LAST_RISE * memory.limit)
+    return _between(memory, next(lower, min(earlier, key=lambda sample: sample.used)), peak)
+
+
+def _between(memory: Memory, first: MemorySample, last: MemorySample) -> Growth | None:
+    before = {usage.pid: usage for usage in first.processes}
+
+    def change(usage: Usage) -> Usage:
+        old = before.get(usage.pid, Usage(usage.pid, 0))
+        copied = usage.copied - old.copied
+        return Usage(usage.pid, usage.anon - old.anon, usage.shared - old.shared, copied=copied)
+
+    changes = [change(usage) for usage in last.processes]
+    top = max(changes, key=lambda usage: usage.anon + usage.shared, default=None)
+    total, seconds = last.used - first.used, last.at - first.at
+    if top is None or total <= 0:
+        return None
+    holder = next((holder for holder in memory.holders if holder.pid == top.pid), None)
+    grown, steps = top.anon + top.shared, last.steps - first.steps
+    amount = f"{words.size(grown)} in {words.duration(seconds)}"
+    if last.shared - first.shared > total / 2:
+        if grown < total / 10:  # Files in a tmpfs belong to no process.
+            return Growth(None, "shared memory", f"shared memory (shmem) grew {words.size(total)}")
+        held = f"shared memory (shmem, which tools show as cache) reached {words.size(last.shared)}"
+        return Growth(holder, "shared memory", f"grew {amount}; {held}")
+    if grown < total / 20:
+        return None
+    if holder and not holder.in_job:
+        return Growth(holder, "a neighbour", f"grew {amount}")
+    if sum(usage.copied for usage in changes) > total / 2:
+        copied = words.size(sum(usage.copied for usage in last.processes))
+        return Growth(holder, "copying", f"and its fellows copied {copied} of their parent's pages")
+    if steps >= 3:
+        return Growth(
+            holder, "steady growth", f"grew {words.size(grown / steps)} a step ({amount})"
+        )
+    if seconds <= _SUDDEN_S and grown / max(seconds, 0.01) > 400 << 20:
+        return Growth(holder, "one allocation", f"grew {amount}, as one large allocation does")
+    return Growth(holder, "loading", f"grew steadily, {amount}")
+
+
+def forecast(memory: Memory) -> Notice | None:
+    """A warning once steady growth has used 40% of the time that it leaves the job.
+
+    Any sooner, a cache that fills and levels off would look the same as a leak.
+    """
+    if not memory.samples:
+        return None
+    last = memory.samples[-1]
+    for share in _WINDOWS:
+        window = [sample for sample in memory.samples if sample.at >= last.at * (1 - share)]
+        rate = _steady_rate(window)
+        if rate is None:
+            continue
+        first, left_s = window[0], max(0, memory.limit - last.used) / rate
+        spent = (last.used - first.used) / max(1, memory.limit - first.used)
+        if spent >= 0.4 or (spent >= 0.2 and share >= 0.5 and left_s <= 1.5 * last.at):
+            growth = _between(memory, first, last)
+            summary = f"at this rate, memory runs out in about {words.duration(left_s)}"
+            if growth:
+                who = f"{holder_name(growth.holder)} " if growth.holder else ""
+                summary += f"; {who}{growth.sentence.replace('grew', 'grows', 1) if growth.pattern == 'steady growth' else growth.sentence}"
+            limit = f"the limit is {words.size(memory.limit)}, set by {memory.set_by}"
+            help_ = f"{limit}; {growth.advice}" if growth else limit
+            return Notice("memory-growth", summary, help_)
+    return None
+
+
+def _steady_rate(window: Sequence[MemorySample]) -> float | None:
+    """Bytes a second, if each third of the window grew at about the same rate."""
+    if len(window) < 7 or window[-1].at - window[0].at < _MIN_TREND_S:
+        return None
+
+    def slope(part: Sequence[MemorySample]) -> float:
+        return statistics.linear_regression([s.at for s in part], [s.used for s in part]).slope
+
+    third, rate = len(window) // 3, slope(window)
+    parts = (window[: third + 1], window[third : 2 * third + 1], window[2 * third :])
+    is_steady = rate > 0 and all(abs(slope(part) - rate) <= _UNEVENNESS * rate for part in parts)
+    return rate if is_steady else None

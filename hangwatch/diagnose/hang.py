@@ -1,0 +1,138 @@
+"""Walks from the stalled ranks to the root, and says how sure and how idle that is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hangwatch.diagnose.explain import explain, speaker
+from hangwatch.diagnose.graph import Graph
+from hangwatch.diagnose.scene import Actor, Home, Machine, Scene
+from hangwatch.diagnose.waits import wait_of
+from hangwatch.diagnose.waits.joins import is_launcher
+from hangwatch.model.evidence import Evidence
+from hangwatch.model.report import Verdict
+from hangwatch.policy import PROOF_S
+
+
+@dataclass(frozen=True)
+class Hang:
+    verdict: Verdict
+    closed: bool  # no live thread could end the waits
+    still_s: float  # for how long none of them has changed
+    idle_s: float  # since work was last done at the root
+    bounded: bool  # a timeout of the user's own, or a poll, may yet end it
+    prompt: bool
+    awaits_stepper: bool  # it waits for a process that still steps
+    framework_timed: bool
+    root: tuple[str, int, int] | None  # peer, pid and thread
+    doings: dict[tuple[str, int, int], str]
+
+    @property
+    def proven(self) -> bool:
+        return self.closed and self.still_s >= PROOF_S
+
+
+def find_hang(evidence: Sequence[Evidence], overdue_s: float = 0.0) -> Hang | None:
+    """With `overdue_s`, only trainers that have not stepped for so long, while others do."""
+    scene = Scene(evidence)
+    trainers = [home for home in scene.homes if _is_trainer(home)]
+    if overdue_s:
+        trainers = [home for home in trainers if (home.process.stalled_s or 0) >= overdue_s]
+    starts = [home.lead for home in trainers]
+    if not starts and not overdue_s:
+        starts = [home.main for machine in scene.machines for home in _tops(machine)]
+    if not starts:
+        return None
+    elders = {elder for home in trainers for elder in home.ancestors()} - set(trainers)
+    guards = [] if overdue_s else [home.main for home in elders if _may_intervene(home)]
+    rivals = [] if overdue_s else _future_trainers(scene, trainers, elders)
+    graph = Graph([*starts, *guards, *rivals], wait_of)
+
+    def idle_s(node: Any) -> float:
+        wait = graph.waits[node]
+        own = node.idle_s if isinstance(node, Actor) and not wait.spins else math.inf
+        return 0.0 if wait.unseen else min(own, math.inf if wait.idle_s is None else wait.idle_s)
+
+    def works(node: Any) -> bool:
+        return isinstance(node, Actor) and node.works and not graph.waits[node].spins
+
+    root = graph.find_root(starts, works)
+    path = graph.path_to(root, starts)
+    involved = graph.closure(starts)
+    doomed = [start for start in starts if start in graph.stuck]
+    stalled_s = min(machine.evidence.progress.stalled_s for machine in scene.machines)
+    if overdue_s:
+        stalled_s = min(start.process.stalled_s or 0 for start in starts)
+    watched_s = min(stalled_s, *(machine.snapshot.watched_s for machine in scene.machines))
+    knot = graph.closure(doomed, only_stuck=True)
+    sleepers = [n for n in knot if isinstance(n, Actor) and not graph.waits[n].spins]
+    # Ranks out of sight cannot undo a proof that lies wholly in sight.
+    counted = [n for n in (*involved, *rivals) if not (doomed and graph.waits[n].unseen)]
+    idle = min(watched_s, *map(idle_s, counted))
+    still_s = min([idle, *(actor.thread.asleep_s for actor in sleepers)])
+    closed = _dooms_all(doomed, starts) and all(guard in graph.stuck for guard in guards)
+    proven = closed and still_s >= PROOF_S
+    actors = (node for node in graph.waits if isinstance(node, Actor))
+    fault = graph.waits[root].fault
+    guilty = fault.blame if fault and isinstance(fault.blame, Actor) else speaker(root)
+    return Hang(
+        verdict=explain(scene, graph, path, proven, stalled_s),
+        closed=closed,
+        still_s=still_s,
+        idle_s=idle,
+        bounded=any(graph.waits[node].timed for node in (*path, *guards)),
+        prompt=any(graph.waits[node].prompt for node in involved),
+        awaits_stepper=any(
+            isinstance(node, Actor) and (node.process.stalled_s or math.inf) < overdue_s
+            for node in involved
+        ),
+        framework_timed=any(graph.waits[node].framework_timed for node in involved),
+        root=guilty.key if guilty else None,
+        doings={actor.key: does for actor in actors if (does := graph.waits[actor].does)},
+    )
+
+
+def _is_trainer(home: Home) -> bool:
+    process = home.process
+    return (
+        (process.is_rank or process.steps > 0)
+        and not process.is_worker
+        and not home.lead.is_servant
+    )
+
+
+def _tops(machine: Machine) -> list[Home]:
+    root = machine.homes.get(machine.snapshot.root or 0)
+    return [root] if root else [home for home in machine.homes.values() if home.parent is None]
+
+
+def _may_intervene(home: Home) -> bool:
+    """A driver above the trainers may have a timeout of its own, and go on to the next trial."""
+    is_driver = home.process.python and not is_launcher(home.main) and not home.main.is_servant
+    return is_driver or home.process.name == "timeout"
+
+
+def _future_trainers(scene: Scene, trainers: list[Home], elders: set[Home]) -> list[Actor]:
+    """Other torch programs in the job: a trial that is still loading its data is no bystander."""
+    known = {*trainers, *elders}
+    return [
+        home.main
+        for home in scene.homes
+        if home.process.answered
+        and home not in known
+        and not home.process.is_worker
+        and not any(_is_trainer(elder) for elder in home.ancestors())
+    ]
+
+
+def _dooms_all(doomed: list[Actor], starts: list[Actor]) -> bool:
+    """One dead rank dooms its world, but not another trial of a sweep."""
+
+    def world(actor: Actor) -> object:
+        is_distributed = actor.process.joined and (actor.process.world or 0) > 1
+        return actor.home.machine.scene.world_key(actor.home) if is_distributed else actor
+
+    return bool(doomed) and {world(start) for start in starts} <= {world(one) for one in doomed}

@@ -1,0 +1,99 @@
+"""Assembles the Report."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from hangwatch.diagnose import deaths
+from hangwatch.diagnose.hang import Hang, find_hang
+from hangwatch.diagnose.paging import is_full
+from hangwatch.diagnose.stacks import merged_stacks
+from hangwatch.model import words
+from hangwatch.model.evidence import Evidence, Memory
+from hangwatch.model.report import NodeSteps, Report, Verdict
+from hangwatch.model.snapshot import Gap
+from hangwatch.policy import FORMAT
+
+_MAX_GAPS = 20
+
+
+def first_death(evidence: Sequence[Evidence], *, hung: bool) -> Verdict | None:
+    found = (deaths.find_death(one, hung=hung and not one.ended) for one in evidence)
+    # Nodes share no clock, but a kill by the kernel is no consequence of another node's death.
+    return min(filter(None, found), key=lambda verdict: verdict.kind != "oom-kill", default=None)
+
+
+def build_report(
+    evidence: Sequence[Evidence],
+    verdict: Verdict | None,
+    hang: Hang | None = None,
+    outcome: str = "",
+    exit_status: int | None = None,
+) -> Report:
+    node = verdict.culprit.node if verdict else None
+    guilty = next((one for one in evidence if one.node == node), evidence[0])
+    return Report(
+        format=FORMAT,
+        verdict=verdict,
+        warnings=tuple(warning for one in evidence for warning in one.warnings),
+        command=guilty.command,
+        started=guilty.started,
+        duration_s=guilty.at,
+        nodes=len({one.node for one in evidence}),
+        outcome=outcome,
+        exit_status=exit_status,
+        stacks=merged_stacks(evidence, hang),
+        gaps=tuple(_gaps(evidence))[:_MAX_GAPS],
+        notes=tuple(_notes(evidence, verdict, guilty.memory)),
+        steps=tuple(NodeSteps(one.node, one.at, one.progress.histories) for one in evidence),
+        memory=guilty.memory,
+    )
+
+
+def reconstruct(evidence: Sequence[Evidence], *, stalled: bool, broken_off: bool) -> Report:
+    """A report from saved evidence alone: of folders to merge, or of a supervisor that died."""
+    hang = find_hang(evidence) if any(one.snapshot for one in evidence) else None
+    stalled = stalled or (broken_off and hang is not None and hang.proven)
+    verdict = first_death(evidence, hung=stalled) if stalled or broken_off else None
+    if verdict is None and broken_off:
+        verdict = next(filter(None, map(deaths.vanished_verdict, evidence)), None)
+    if verdict is None and stalled and hang:
+        verdict = hang.verdict
+    outcome = "the record breaks off: hangwatch was killed, or its machine went down"
+    report = build_report(evidence, verdict, hang, outcome if broken_off else "")
+    return replace(report, exit_status=evidence[0].status)
+
+
+def _gaps(evidence: Sequence[Evidence]) -> Iterator[Gap]:
+    whose: dict[Gap, list[str]] = defaultdict(list)
+    for snapshot in filter(None, (one.snapshot for one in evidence)):
+        for gap in snapshot.gaps:
+            whose.setdefault(gap, [])
+        for p in snapshot.processes:
+            for gap in p.gaps:
+                whose[gap].append(words.process_name(p.pid, p.command, p.rank, p.is_rank, p.worker))
+    for gap, names in whose.items():
+        more = f" and {len(names) - 2} more" if len(names) > 2 else ""
+        yield replace(gap, what=f"{gap.what} of {', '.join(names[:2])}{more}") if names else gap
+
+
+def _notes(
+    evidence: Sequence[Evidence], verdict: Verdict | None, memory: Memory | None
+) -> Iterator[str]:
+    expected = max(one.peers_expected for one in evidence)
+    if len(evidence) < expected:
+        yield (
+            f"this report is partial: it covers {len(evidence)} of {expected} supervisors, since "
+            "their run folder is not shared or does not answer. `hangwatch report DIR...` merges "
+            "their folders"
+        )
+    about_memory = verdict is not None and verdict.kind in ("oom-kill", "page-cache-pressure")
+    if memory and is_full(memory) and not about_memory:
+        last = memory.samples[-1]
+        if last.cache > 0.1 * memory.limit:
+            yield (
+                f"{words.size(last.cache)} of the {words.size(memory.limit)} limit is page cache. "
+                "A full cache alone is healthy: the kernel gives it back when it is needed"
+            )

@@ -1,0 +1,43 @@
+"""Recognisers. Each looks at one thread and returns its Wait, or None if it is not its subject."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from hangwatch.diagnose.graph import Wait
+from hangwatch.diagnose.scene import Actor, Party
+from hangwatch.diagnose.waits import collectives, io, joins, loader, locks, queues, rendezvous, rest
+
+# A wait that wraps another comes before it: a DataLoader waits through a queue, and that through
+# a lock or a pipe.
+_RECOGNISERS = (
+    rest.stopped,
+    rest.prompt,
+    rest.remote,
+    rest.servant,
+    rest.interpreter_lock,
+    rest.thrashing,
+    joins.launcher,
+    loader.batch,
+    rendezvous.joining,
+    collectives.collective,
+    joins.exit_join,
+    joins.thread_join,
+    joins.process_join,
+    joins.event_loop,
+    queues.result,
+    queues.within_process,
+    locks.file_lock,
+    locks.lock,
+    queues.between_processes,
+    io.transfer,
+    rest.native_wait,
+)
+
+
+def wait_of(node: Actor | Party) -> Wait:
+    if isinstance(node, Party):
+        return node.wait
+    wait = next(filter(None, (recognise(node) for recognise in _RECOGNISERS)), None)
+    wait = wait or rest.running_or_sleeping(node)
+    return replace(wait, sure=False) if wait.sure and not node.source_is_current else wait

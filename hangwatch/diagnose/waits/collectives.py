@@ -1,0 +1,249 @@
+"""Collectives: who is in which, and who is missing or differs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from hangwatch.diagnose.graph import Fault, Wait
+from hangwatch.diagnose.scene import Absent, Actor, Home, Party
+from hangwatch.diagnose.waits.absence import account_for
+from hangwatch.diagnose.waits.held_up import Held, held_up
+from hangwatch.diagnose.waits.parties import at
+from hangwatch.model import words
+
+_SAME_SHAPES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "reduce")
+_MAX_SIDES = 4
+_MISMATCH_HELP = (
+    "every rank must call the same collectives in the same order. Look for a branch, a skipped "
+    "step or an early exit that depends on the rank or on its data"
+)
+_UNEVEN_HELP = (
+    "if the ranks have different numbers of batches, even them out (drop_last, padding) or wrap "
+    "the loop in DistributedDataParallel.join(); if one skipped backward(), decide that on all "
+    "ranks together"
+)
+_ORDER_HELP = "use the process groups in the same order on every rank"
+_PAIR_HELP = "pair each send with a recv in the same order, or use batch_isend_irecv"
+_STUCK_HELP = (
+    "the ranks agree, so look below them: the network between the nodes (firewall, interface, "
+    "NCCL_SOCKET_IFNAME, GLOO_SOCKET_IFNAME) and the GPUs (Xid errors in the kernel log)"
+)
+
+
+class _Slot(NamedTuple):
+    """One place in a group's order of collectives."""
+
+    group: str
+    sequence: int
+
+
+def collective(actor: Actor) -> Wait | None:
+    if helpers := _autograd_threads(actor):
+        return Wait("waits in backward for the autograd thread", helpers, spins=True)
+    held = held_up(actor)
+    if held is None:
+        return None
+    scene = actor.home.machine.scene
+    key = "collectives", scene.world_key(actor.home)
+    if key not in scene.cache:
+        scene.cache[key] = _Standings(scene.world_of(actor.home))
+    party = scene.cache[key].party_of(held)
+    sure = held.sure or (party.wait.sure and not party.wait.on)
+    timed = held.entry.operation == "monitored_barrier"
+    return Wait(None, [party], sure=sure, timed=timed, spins=True, framework_timed=True)
+
+
+def _autograd_threads(actor: Actor) -> list[Actor]:
+    """On a GPU, hooks and custom functions run on a thread of the autograd engine."""
+    if not actor.frames or not actor.frames[0].module.startswith("torch.autograd"):
+        return []
+    others = (one for one in actor.home.actors if one is not actor and one.frames)
+    return [one for one in others if one.thread.name.startswith("pt_autograd")]
+
+
+def _slot(held: Held) -> _Slot:
+    return _Slot(held.entry.group, held.entry.sequence)
+
+
+def _signature(held: Held) -> object:
+    entry = held.entry
+    if not held.is_recorded:
+        return entry.operation, held.actor.blamed, held.peer
+    if entry.operation in _SAME_SHAPES:
+        return entry.operation, entry.shapes, entry.types
+    return entry.operation
+
+
+class _Standings:
+    """The ranks of one world, sorted into sides that each wait in one and the same collective."""
+
+    def __init__(self, world: dict[int, Home]) -> None:
+        self._world = world
+        self._held: dict[int, Held] = {}
+        self._sides: dict[_Slot, dict[object, list[Held]]] = defaultdict(lambda: defaultdict(list))
+        self._parties: dict[object, Party] = {}
+        for rank, home in world.items():
+            in_order = (home.lead, *(one for one in home.actors if one is not home.lead))
+            if held := next(filter(None, map(held_up, in_order)), None):
+                self._held[rank] = held
+                self._sides[_slot(held)][_signature(held)].append(held)
+
+    def party_of(self, held: Held) -> Party:
+        key = _slot(held), _signature(held)
+        if key not in self._parties:
+            side = self._sides[key[0]].get(key[1]) or [held]
+            self._parties[key] = Party(_ranks(side), self._wait(side), side[0].actor)
+        return self._parties[key]
+
+    def _members(self, held: Held) -> Iterable[int]:
+        process = held.actor.process
+        if held.peer is not None:
+            return [held.peer]
+        spans = process.recorder.groups.get(held.entry.group) if process.recorder else None
+        if spans:
+            return (rank for span in spans for rank in range(*span))
+        return range(process.world or max(self._world, default=0) + 1)
+
+    def _has_arrived(self, rank: int, first: Held) -> bool:
+        other = self._held.get(rank)
+        if first.peer is not None:
+            return (
+                other is not None
+                and other.peer in (None, first.actor.process.rank)
+                and {first.entry.operation[:4], other.entry.operation[:4]} == {"send", "recv"}
+            )
+        if other and _slot(other) == _slot(first):
+            return other.peer is None
+        recorder = self._world[rank].process.recorder if rank in self._world else None
+        if recorder is None or not first.is_recorded or first.entry.point_to_point:
+            return False
+        group, sequence = _slot(first)
+        still_pending = any(e.group == group and e.sequence <= sequence for e in recorder.pending)
+        # Under gloo a collective that was started goes on by itself; a GPU runs them in order.
+        queued = still_pending and first.entry.backend != "gloo" and other is not None
+        return recorder.last.get(group, 0) >= sequence and not queued
+
+    def _wait(self, side: list[Held]) -> Wait:
+        first = side[0]
+        missing = [rank for rank in self._members(first) if not self._has_arrived(rank, first)]
+        absence = account_for(missing, first.actor.home)
+        rivals = (
+            []
+            if first.peer is not None
+            else [other for other in self._sides[_slot(first)].values() if other[0].peer is None]
+        )
+        disagree = len(rivals) > 1 and not first.entry.point_to_point
+        elsewhere = [self._held[rank] for rank in missing if rank in self._held]
+        does = f"wait{'s' if len(side) == 1 else ''} in {first.label}{_group_note(first)}"
+        if missing:
+            does += f" for {words.ranks(missing)}"
+            does += ", out of sight" if len(absence.unseen) == len(missing) else ""
+        fault = None
+        if disagree:
+            fault = _mismatch(rivals, evident=first.is_recorded or not missing)
+        elif absence.gone:
+            fault = _left_early(first, absence.gone)
+        elif elsewhere:
+            fault = self._cycle_fault()
+        elif not missing:
+            summary = f"is in {first.label} with all the other ranks, and it never completes"
+            fault = Fault("collective-stuck", summary, _STUCK_HELP)
+        elif absence.unseen:
+            summary = f"waits in {first.label} for {words.ranks(missing)}, out of sight"
+            help_ = "the cause lies with those ranks; read the report of their node"
+            fault = Fault("stall", summary, help_, vague=True, blame=_nobody(absence.unseen))
+        doomed = bool(absence.gone) or (disagree and first.is_recorded and not missing)
+        identified = first.is_recorded or first.peer is not None
+        return Wait(
+            does,
+            [] if absence.gone else absence.parties,
+            needs_all=True,
+            sure=doomed or (identified and bool(absence.parties)),
+            unseen=bool(absence.unseen) and not absence.gone,
+            idle_s=None if missing else _transport_idle_s(side, disagree),
+            fault=fault,
+        )
+
+    def _cycle_fault(self) -> Fault:
+        """For ranks that wait for each other in different groups, or in send and recv."""
+        if "cycle" not in self._parties:
+            by_call: dict[object, list[Held]] = defaultdict(list)
+            for held in self._held.values():
+                by_call[held.entry.group, _signature(held)].append(held)
+            fault = _mismatch(list(by_call.values()), evident=False)
+            self._parties["cycle"] = Party("", Wait(None, fault=fault))
+        found = self._parties["cycle"].wait.fault
+        assert found
+        return found
+
+
+def _nobody(ranks: list[int]) -> Absent:
+    return Absent(ranks[0] if len(ranks) == 1 else None, words.ranks(ranks))
+
+
+def _ranks(side: list[Held]) -> str:
+    return words.ranks(held.actor.process.rank or 0 for held in side)
+
+
+def _group_note(held: Held) -> str:
+    if not held.is_recorded:
+        return ""
+    group = "" if held.entry.group == "0" else f" of group {held.entry.group}"
+    return f" (collective {held.entry.sequence}{group})"
+
+
+def _transport_idle_s(side: list[Held], disagree: bool) -> float | None:
+    """With every rank present, data on the move or a GPU at work is the collective's progress."""
+    processes = [held.actor.process for held in side]
+    if side[0].entry.backend == "gloo" or not any(p.gpu_percent is not None for p in processes):
+        is_nccl = side[0].entry.backend == "nccl"  # Its threads spin, whatever happens.
+        idle = [p.native_idle_s for p in processes if p.native_idle_s is not None and not is_nccl]
+        return min(idle, default=None)
+    # A GPU that has not reached the collective may be in a long kernel of the job's own.
+    in_kernel = any(h.actor.process.gpu_percent and not h.entry.started for h in side)
+    return 0.0 if in_kernel and not disagree else None
+
+
+def _rank_branch(held: Held) -> int | None:
+    sites = (held.actor.site(frame) for frame in held.actor.frames if frame.is_users)
+    return next((site.rank_branch for site in sites if site and site.rank_branch), None)
+
+
+def _mismatch(sides: list[list[Held]], evident: bool) -> Fault:
+    def suspicion(side: list[Held]) -> tuple[int, bool, bool]:
+        return len(side), _rank_branch(side[0]) is None, side[0].in_backward
+
+    sides = sorted(sides, key=suspicion)
+    odd, usual = sides[0][0], sides[-1][0]
+    facts = [
+        f"{_ranks(side)}: {side[0].label}{_group_note(side[0])}{at(side[0].actor.blamed)}"
+        for side in sides[:_MAX_SIDES]
+    ]
+    if len(sides) > 1 and suspicion(sides[0])[:2] == suspicion(sides[1])[:2]:
+        facts.append("nothing decides which side is wrong; check both")
+    help_ = _MISMATCH_HELP
+    if branch := _rank_branch(odd):
+        help_ = f"the `if` at line {branch} lets only some ranks in; " + help_.partition(".")[0]
+    elif odd.peer is not None:
+        help_ = _PAIR_HELP
+    elif odd.is_recorded and usual.is_recorded and odd.entry.group != usual.entry.group:
+        help_ = _ORDER_HELP
+    elif usual.in_backward != odd.in_backward:
+        help_ = f"{_MISMATCH_HELP.partition('.')[0]}: {_UNEVEN_HELP}"
+    verb = "is" if len(sides[-1]) == 1 else "are"
+    summary = (
+        f"is in {odd.label}{_group_note(odd)}, while {_ranks(sides[-1])} {verb} in "
+        f"{usual.label}{_group_note(usual)}"
+    )
+    return Fault(
+        "collective-mismatch", summary, help_, evident, blame=odd.actor, facts=tuple(facts)
+    )
+
+
+def _left_early(first: Held, gone: list[int]) -> Fault:
+    summary = f"ended without joining the {first.label} that the others wait in"
+    help_ = f"{_MISMATCH_HELP.partition('.')[0]}: {_UNEVEN_HELP}"
+    blame = Absent(gone[0], words.ranks(gone))
+    return Fault("collective-mismatch", summary, help_, evident=True, blame=blame)

@@ -1,0 +1,117 @@
+"""Whether a thread is really held up in a collective, and in which.
+
+A pending collective alone proves nothing: ranks run ahead of their GPUs, and overlap communication
+with work.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from hangwatch.diagnose.scene import Actor
+from hangwatch.model.snapshot import Collective
+
+_C10D = "torch.distributed.distributed_c10d"
+_OPERATION = re.compile(
+    r"_?(all_|broadcast|reduce|gather|scatter|send|recv|batch_isend|barrier|monitored_barrier"
+    r"|new_group|new_subgroups|destroy_process_group)"
+)
+_UNRECORDED = re.compile(r"send|recv|batch_isend|monitored_barrier|new_|destroy")
+_WRAPPERS = ("torch.nn.parallel", "torch.distributed")
+_AWAITS_WORK = re.compile(r"\.(wait|is_completed|get_future)\(")
+_SYNCS_GPU = re.compile(r"\.(item|tolist|cpu|numpy|synchronize)\(")
+_SETTLED_S = 1.0
+
+
+class Held(NamedTuple):
+    actor: Actor
+    entry: Collective  # from the stack alone, its group and backend are empty
+    sure: bool
+    in_backward: bool = False
+    peer: int | None = None  # of a send or recv
+
+    @property
+    def is_recorded(self) -> bool:
+        return bool(self.entry.backend)
+
+    @property
+    def label(self) -> str:
+        shapes = f" of {self.entry.shapes}" if self.entry.shapes else ""
+        return f"{self.entry.operation}{shapes}{' (in backward)' if self.in_backward else ''}"
+
+
+def held_up(actor: Actor) -> Held | None:
+    process = actor.process
+    if not process.is_rank or not actor.frames or actor.thread.loop:
+        return None
+    named = [f.function for f in actor.top_frames(_C10D) if _OPERATION.match(f.function)]
+    pending = process.recorder.pending if process.recorder else ()
+    top = actor.frames[0]
+    in_backward = top.module.startswith("torch.autograd") or top.function == "backward"
+    if named and (_UNRECORDED.match(named[0]) or not pending):
+        peer = next((ref.owner for ref in actor.thread.refs if ref.kind == "rank"), None)
+        return Held(actor, Collective("", 0, "", named[-1]), peer is not None, peer=peer)
+    on_gpu = any(entry.backend != "gloo" for entry in pending) or process.gpu_percent is not None
+    blocked = actor.calls("futex", "other") and not actor.works and not top.is_stdlib
+    awaits = bool(_AWAITS_WORK.search(actor.top_line)) and not top.is_stdlib
+    spins_on_work = _spins_on_work(actor)
+    by_torch = (in_backward or top.module.startswith(_WRAPPERS)) and not top.is_users
+    if pending:
+        if named and not on_gpu:
+            return Held(actor, pending[-1], sure=not actor.has_timeout)
+        one_group = len({entry.group for entry in pending}) == 1
+        if named or spins_on_work or (blocked and (awaits or by_torch)):
+            sure = one_group and not on_gpu and not (awaits and actor.has_timeout)
+            return Held(actor, pending[0], sure and not _has_deadline(actor), in_backward)
+        if on_gpu and _waits_for_gpu(actor):
+            return Held(actor, pending[0], False, in_backward)
+        return None
+    if any(ref.kind == "work" and ref.depth == 0 for ref in actor.thread.refs) and awaits:
+        return Held(actor, Collective("", 0, "", "isend or irecv"), False)
+    if process.recorder or (process.world or 2) < 2:
+        return None
+    if spins_on_work or (blocked and (awaits or by_torch)) or (on_gpu and _waits_for_gpu(actor)):
+        operation = "all_reduce" if in_backward else "a collective"
+        return Held(actor, Collective("", 0, "", operation), False, in_backward)
+    return None
+
+
+def _loop_head(actor: Actor) -> str:
+    """The `while` line of the short loop that the innermost frame is in."""
+    frame = actor.frames[0]
+    site = actor.site(frame)
+    if site is None or site.loop != "while":
+        return ""
+    before = site.around[: frame.line - site.around_from + 1] or (site.text,)
+    return next((line for line in reversed(before) if line.lstrip().startswith("while ")), "")
+
+
+def _spins_on_work(actor: Actor) -> bool:
+    return "is_completed(" in _loop_head(actor) or "is_completed(" in actor.top_line
+
+
+def _has_deadline(actor: Actor) -> bool:
+    """A polling loop with any further test in it may be the user's own timeout."""
+    frame = actor.frames[0]
+    site = actor.site(frame)
+    if site is None or not _spins_on_work(actor):
+        return False
+    near = site.around[max(0, frame.line - site.around_from - 3) :]
+    return bool(
+        re.search(r"\b(and|or|break|raise|monotonic|perf_counter|time\(\))", " ".join(near))
+    )
+
+
+def _waits_for_gpu(actor: Actor) -> bool:
+    """Under NCCL the stack sits at a later use of the result, spinning or asleep in the driver."""
+    thread, top = actor.thread, actor.frames[0]
+    if thread.unchanged_s < _SETTLED_S or top.is_stdlib or thread.holds_gil:
+        return False
+    if actor.calls("read", "write", "open", "sleep", "wait", "flock", "fault"):
+        return False
+    takes_lock = any(ref.depth == 0 and ref.lock for ref in thread.refs)
+    by_torch = top.module.startswith("torch.")
+    return not takes_lock and (
+        by_torch or bool(_SYNCS_GPU.search(actor.top_line)) or actor.process.recorder is not None
+    )

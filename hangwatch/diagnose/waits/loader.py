@@ -1,0 +1,53 @@
+"""A rank that waits for a batch from its DataLoader's workers."""
+
+from __future__ import annotations
+
+from hangwatch.diagnose.graph import Fault, Wait
+from hangwatch.diagnose.scene import Actor
+from hangwatch.diagnose.waits import parties
+
+_LOST_HELP = (
+    "a batch that cannot be pickled, or for which shared memory runs out, is dropped on its way. "
+    "Return plain tensors, arrays and numbers from the dataset; num_workers=0 shows whether the "
+    "workers are the cause"
+)
+
+
+def batch(actor: Actor) -> Wait | None:
+    depth = actor.inside("torch.utils.data.dataloader", "_try_get_data", "_get_data")
+    if depth is None:
+        return None
+    home, ref = actor.home, actor.ref(depth)
+    homes = home.machine.homes
+    if ref:
+        workers = [
+            homes[pid] for pid in ([ref.owner] if ref.owner else ref.members) if pid in homes
+        ]
+    else:
+        workers = [child for child in home.descendants() if child.process.is_worker]
+    on = [worker.main for worker in workers if not worker.main.is_servant]
+    pinning = [one for one in home.actors if any("pin_memory" in f.module for f in one.frames)]
+    couriers = [*pinning, *parties.threads_of(workers)]
+    # With every worker idle, the batch is on its way: in a feeder or the pin-memory thread.
+    delayed = on or [one for one in couriers if not one.is_servant]
+    number = f"batch {ref.count}" if ref else "a batch"
+    source = parties.names(one.home for one in on) or parties.names(workers) or "its workers"
+    errors = [past for one in (home, *workers) for past in one.process.failures]
+    fault = Fault(
+        "queue-starved",
+        f"waits for {number}, which {source} is no longer loading",
+        _LOST_HELP,
+        vague=bool(delayed),
+        facts=tuple(f"thread {parties.describe_failure(past)}" for past in errors[-2:]),
+    )
+    was_dropped = any(past.name == "QueueFeederThread" for past in errors)
+    return Wait(
+        f"waits for {number} from {source}",
+        delayed,
+        rescuers=[] if on else couriers,
+        sure=ref is not None and bool(delayed or was_dropped),
+        timed=ref is not None and ref.timed,
+        spins=True,
+        framework_timed=ref is not None and ref.timed,
+        fault=fault,
+    )

@@ -1,0 +1,1 @@
+"""Internal. Runs inside the job: heartbeats, hooks and the watchdog thread."""

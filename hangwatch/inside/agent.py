@@ -1,0 +1,60 @@
+"""Wakes hangwatch in this process, and again in each child that it forks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+from hangwatch import wire
+from hangwatch.inside import forks, history, pulse, ranks, stdlib_hooks, torch_hooks, tracer
+from hangwatch.inside.watchdog import Watchdog
+
+_watchdog: Watchdog | None = None
+_supervisor: str | None = None
+_hooked = False
+
+
+def wake() -> None:
+    """Start reporting to the supervisor that the environment names. Never raises."""
+    global _hooked
+    with contextlib.suppress(Exception):
+        supervisor = os.environ[wire.SUPERVISOR_VARIABLE]
+        if not _hooked:
+            _hooked = True
+            stdlib_hooks.install()
+            os.register_at_fork(before=_before_fork, after_in_child=_in_forked_child)
+        if supervisor != _supervisor:
+            _start(supervisor)
+        if "torch" in sys.modules:
+            torch_hooks.install()
+
+
+def _start(supervisor: str) -> None:
+    global _watchdog, _supervisor
+    _supervisor = supervisor
+    tracer.admit_supervisor()
+    _watchdog = _watchdog or Watchdog()
+    pulse.share(supervisor, _watchdog.address)
+    ranks.publish()
+    _watchdog.start()
+
+
+def _before_fork() -> None:
+    with contextlib.suppress(Exception):
+        forks.prepare(_watchdog.ident if _watchdog else None)
+
+
+def _in_forked_child() -> None:
+    global _watchdog
+    with contextlib.suppress(Exception):
+        pulse.detach()
+        if _watchdog:
+            _watchdog.close()
+        _watchdog = None
+        # subprocess forks for preexec_fn, which may need the child to have a single thread.
+        if _supervisor and sys._getframe(1).f_code.co_name != "_execute_child":
+            forks.arrive()
+            history.forget()
+            ranks.disown_group()
+            _start(_supervisor)

@@ -1,0 +1,142 @@
+"""The watchdog's answers: what each thread is doing, and to which objects."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from hangwatch import wire
+from hangwatch.inside import collectives, forks, frames, history, objects, pulse, reach, tasks
+
+Paths = dict[str, dict[str, Any]]  # "file:line" -> expression -> its path
+_REACH_BUDGET_S = 0.25
+_SELF = ["name", "self"]
+_WAIT_MODULES = (
+    *("threading", "queue", "subprocess", "multiprocessing", "concurrent", "asyncio"),
+    "torch.multiprocessing",
+)
+
+
+def answer(paths: Paths | None) -> dict[str, Any]:
+    """Stacks alone, or with `paths` all that the inside knows."""
+    inspector = _Inspector(paths)
+    result: dict[str, Any] = {"threads": list(inspector.threads()), "folder": _folder()}
+    result["left_behind"] = forks.left_behind
+    result["failures"] = [*history.failures, *inspector.failed_tasks]
+    if paths is not None:
+        result["held"] = objects.held_process_locks()
+        handlers = map(signal.getsignal, signal.valid_signals())
+        result["handlers_reach"] = reach.from_values(handlers).keys
+        if pulse.cells[wire.JOINED]:
+            with contextlib.suppress(Exception):
+                result["recorder"] = collectives.read()
+    return result
+
+
+def _folder() -> str:
+    return os.readlink("/proc/self/cwd")
+
+
+class _Inspector:
+    def __init__(self, paths: Paths | None) -> None:
+        self._paths = paths
+        self._reach_until = time.monotonic() + _REACH_BUDGET_S
+        self.failed_tasks: list[dict[str, Any]] = []
+
+    def threads(self) -> Iterator[dict[str, Any]]:
+        tops = sys._current_frames()
+        del tops[threading.get_ident()]
+        for ident, top in tops.items():
+            known = frames.known_threads.get(ident)
+            stack = frames.walk(top)
+            tid = os.getpid() if ident == forks.main_ident else known and known.native_id
+            thread = {
+                "tid": tid,
+                "ident": ident,
+                "name": frames.thread_name(ident),
+                "daemon": bool(known and known.daemon),
+                **self._inspect(stack),
+            }
+            with contextlib.suppress(Exception):  # The loop may wake as we read its tasks.
+                yield from self._tasks(thread, stack)
+            yield thread
+
+    def _tasks(self, thread: dict[str, Any], stack: list[FrameType]) -> list[dict[str, Any]]:
+        names = [frame.f_code.co_name for frame in stack]
+        if names[:2] != ["select", "_run_once"]:
+            return []
+        variables = frames.read_locals(stack[:4])
+        found, described = tasks.of_loop(variables[1]["self"]), []
+        live = {id(task) for task in found if not task.done()}
+        for task in found:
+            if not task.done():
+                own = tasks.stack_of(task)
+                awaited = map(id, tasks.awaited_by(task, frames.read_locals(own[:1])))
+                described.append(
+                    {
+                        "tid": id(task),
+                        "name": task.get_name(),
+                        "loop": thread["tid"],
+                        "awaits": [other for other in awaited if other in live],
+                        **self._inspect(own),
+                    }
+                )
+            elif task._exception is not None:
+                self.failed_tasks.append(history.describe_failure(task.get_name(), task._exception))
+        main = id(variables[-1].get("future"))
+        thread["awaits"] = [main] if main in live else sorted(live)
+        return described
+
+    def _inspect(self, stack: list[FrameType]) -> dict[str, Any]:
+        result: dict[str, Any] = {"frames": frames.describe(stack)}
+        if self._paths is None:
+            return result
+        variables = frames.read_locals(stack)
+        result["refs"] = [
+            {"depth": depth, "expr": text, **facts}
+            for depth, frame in enumerate(stack)
+            for text, facts in self._mentioned(frame, variables[depth], self._paths)
+        ]
+        if time.monotonic() < self._reach_until:
+            found = reach.from_stack(stack, variables)
+            result.update(reaches=found.keys, reach_complete=found.complete)
+            result["releases"] = found.releases
+        return result
+
+    @staticmethod
+    def _mentioned(
+        frame: FrameType, local: dict[str, Any], paths: Paths
+    ) -> Iterator[tuple[str, objects.Facts]]:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        wanted = {"self": _SELF, **paths.get(f"{code.co_filename}:{frame.f_lineno}", {})}
+        if module == "concurrent.futures.thread":
+            wanted["self.future"] = ["attr", _SELF, "future"]
+        for text, path in wanted.items():
+            with contextlib.suppress(Exception):
+                facts = objects.describe(objects.evaluate(path, local, frame.f_globals))
+                if facts:
+                    yield text, facts
+        if module.startswith(_WAIT_MODULES):
+            timeout = local.get("timeout")
+            if type(timeout) in (int, float) and timeout != -1:
+                yield "timeout", {"kind": "timeout", "key": ""}
+            if type(local.get("fs")) in (set, list):
+                for future in list(local["fs"])[:100]:
+                    facts = objects.describe(future)
+                    if facts and objects.attribute(future, "_state") in ("PENDING", "RUNNING"):
+                        yield "fs", facts
+        if module == "filelock._api" and type(local.get("lock_filename")) is str:
+            timed = type(local.get("timeout")) in (int, float) and local["timeout"] >= 0
+            path = os.path.abspath(local["lock_filename"])
+            yield "lock_filename", {"kind": "lock-file", "key": path, "timed": timed}
+        if module == "torch.distributed.distributed_c10d" and code.co_name in ("send", "recv"):
+            peer = local.get("dst", local.get("src"))
+            if type(peer) is int:
+                yield "peer", {"kind": "rank", "key": "", "owner": peer}

@@ -1,0 +1,73 @@
+"""Gets hangwatch into every Python process of a job, through PYTHONPATH.
+
+It may run under any Python 3 and in any environment, so it imports next to nothing. It waits for
+torch to be imported, then steps aside for the job's own sitecustomize.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_BOOT = os.path.dirname(__file__)
+
+
+def _import_inside(name: str) -> "Any":
+    import importlib.util
+
+    if "hangwatch" not in sys.modules:
+        # By location, since the job's environment need not have hangwatch installed.
+        start = os.path.join(os.path.dirname(os.path.dirname(_BOOT)), "__init__.py")
+        spec = importlib.util.spec_from_file_location("hangwatch", start)
+        assert spec and spec.loader
+        package = importlib.util.module_from_spec(spec)
+        sys.modules["hangwatch"] = package
+        spec.loader.exec_module(package)
+    return importlib.import_module("hangwatch.inside." + name)
+
+
+class _WakeAfterTorch:
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name != "torch":
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if hasattr(spec.loader, "path"):  # a loader that serves this one file alone
+                    self._follow(spec.loader)
+                return spec
+        return None
+
+    def _follow(self, loader: "Any") -> None:
+        def exec_module(module: "Any") -> None:
+            del loader.exec_module
+            loader.exec_module(module)
+            try:
+                sys.meta_path.remove(self)
+                _import_inside("agent").wake()
+            except Exception:
+                return  # The job goes on, watched from outside.
+
+        loader.exec_module = exec_module
+
+
+def _start() -> None:
+    sys.path[:] = [entry for entry in sys.path if entry != _BOOT]
+    sys.path_importer_cache.pop(_BOOT, None)
+    if sys.version_info[:2] < (3, 9) or "HANGWATCH_SUPERVISOR" not in os.environ:
+        return
+    sys.meta_path.insert(0, _WakeAfterTorch())
+    if os.path.exists("/proc/sys/kernel/yama/ptrace_scope"):
+        try:
+            _import_inside("tracer").admit_supervisor()
+        except Exception:
+            return
+
+
+_start()
+# The import system looks this name up again once we return. If the job has no sitecustomize,
+# site expects the ImportError.
+_self = sys.modules.pop("sitecustomize")
+import sitecustomize  # noqa: E402, F401

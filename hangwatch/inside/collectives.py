@@ -1,0 +1,84 @@
+"""Pending collectives, from torch's Flight Recorder."""
+
+from __future__ import annotations
+
+import json
+import sys
+from typing import Any
+
+from hangwatch.inside import ranks
+
+_MAX_PENDING = 32
+_summaries: dict[str, tuple[object, dict[str, Any]]] = {}
+
+
+def read() -> dict[str, Any] | None:
+    """None where the recorder is absent, off or empty."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    parts = [
+        _read_cached(name, getattr(c10d, name))
+        for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json")
+        if hasattr(c10d, name)
+    ]
+    last = {group: number for part in parts for group, number in part["last"].items()}
+    if not last:
+        return None
+    pending = [entry for part in parts for entry in part["pending"]]
+    table = ranks.world()
+    members = {name: table.pg_group_ranks[group] for group, name in list(table.pg_names.items())}
+    return {
+        "last": last,
+        "pending": pending,
+        "completed": sum(part["completed"] for part in parts),
+        "groups": {e["group"]: _spans(members.get(e["group"], ())) for e in pending},
+    }
+
+
+def _read_cached(name: str, dump: Any) -> dict[str, Any]:
+    # The counters take 0.1 ms; the entries hold the GIL for 30 ms, so read them once a change.
+    counters = json.loads(dump(False, False)).get("pg_status")
+    if name not in _summaries or not counters or _summaries[name][0] != counters:
+        _summaries[name] = counters, summarise(json.loads(dump(True, False)))
+    return _summaries[name][1]
+
+
+def summarise(trace: dict[str, Any]) -> dict[str, Any]:
+    last: dict[str, int] = {}
+    pending = []
+    for entry in trace.get("entries") or ():
+        group = entry["process_group"][0]
+        sequence = int(entry.get("collective_seq_id", entry.get("seq_id", 0)))
+        last[group] = max(sequence, last.get(group, 0))
+        # gloo never leaves the state "scheduled", and NCCL retires an entry some time late.
+        if not entry.get("retired") and entry.get("state") != "completed":
+            backend, _, operation = entry["profiling_name"].rpartition(":")
+            pending.append(
+                {
+                    "group": group,
+                    "sequence": sequence,
+                    "backend": backend,
+                    "operation": operation,
+                    "shapes": str(entry.get("input_sizes") or [])[1:-1][:200],
+                    "types": ",".join(sorted(set(entry.get("input_dtypes") or ()))),
+                    "started": entry.get("state") == "started",
+                    "point_to_point": bool(entry.get("is_p2p")),
+                }
+            )
+    groups = (trace.get("pg_status") or {}).values()
+    completed = sum(max(0, int(group["last_completed_collective"])) for group in groups)
+    if len(pending) > _MAX_PENDING:
+        pending = [*pending[: _MAX_PENDING - 1], pending[-1]]
+    return {"last": last, "pending": pending, "completed": completed}
+
+
+def _spans(members: Any) -> list[list[int]]:
+    """Members as [start, stop, step] runs, since a world may have many thousands."""
+    spans: list[list[int]] = []
+    for rank in sorted(members):
+        if spans and spans[-1][1] - spans[-1][0] == 1:
+            spans[-1][1:] = rank + 1, rank - spans[-1][0]
+        elif spans and rank == spans[-1][1] - 1 + spans[-1][2]:
+            spans[-1][1] = rank + 1
+        else:
+            spans.append([rank, rank + 1, 1])
+    return spans

@@ -1,0 +1,68 @@
+"""Reads the frames of other threads without disturbing them."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from hangwatch import wire
+
+_OWN = os.path.dirname(__file__) + os.sep
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+known_threads: dict[int, threading.Thread] = vars(threading)["_active"]
+
+
+def thread_name(ident: int) -> str:
+    thread = known_threads.get(ident)
+    return str(vars(thread).get("_name", "")) if thread else ""
+
+
+def is_stdlib(filename: str) -> bool:
+    return filename.startswith((_STDLIB, _OWN, "<frozen")) and "-packages/" not in (
+        "" if filename.startswith(_OWN) else filename
+    )
+
+
+def is_library(filename: str) -> bool:
+    return is_stdlib(filename) or "-packages/" in filename or filename == "<string>"
+
+
+def walk(top: FrameType | None, limit: int = wire.MAX_FRAMES) -> list[FrameType]:
+    """Innermost first, without hangwatch's wrappers. A deep stack loses its middle."""
+    found = []
+    while top is not None:
+        if not top.f_code.co_filename.startswith(_OWN):
+            found.append(top)
+        top = top.f_back
+    return found if len(found) <= limit else found[: limit // 2] + found[-limit // 2 :]
+
+
+def describe(stack: Sequence[FrameType]) -> list[tuple[str, int, str]]:
+    return [(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in stack]
+
+
+def read_locals(stack: Sequence[FrameType]) -> list[dict[str, Any]]:
+    """A copy of each frame's variables."""
+    if any(frame.f_code.co_filename.endswith("/bdb.py") for frame in stack):
+        return [{} for _ in stack]  # Reading them would undo what was typed at the pdb prompt.
+    copies: list[dict[str, Any]] = []
+    for frame in stack:
+        variables = frame.f_locals
+        # Before 3.13 this is a copy that the frame keeps, which would pin tensors that the job
+        # has since deleted. Empty it, unless the job or a tracer is using it.
+        disposable = (
+            type(variables) is dict
+            and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+            and frame.f_trace is None
+            and sys.getrefcount(variables) <= 3
+            and not (copies and any(value is frame for value in copies[-1].values()))
+        )
+        copies.append(dict(variables))
+        if disposable:
+            variables.clear()
+    return copies

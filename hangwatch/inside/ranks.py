@@ -1,0 +1,74 @@
+"""Which rank this process is, from the most trustworthy source at hand."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from hangwatch import wire
+from hangwatch.inside import frames, pulse
+
+_inherited_group: int | None = None
+_told: tuple[int, int] | None = None
+
+
+def world() -> Any:
+    """torch's table of process groups, if there is one."""
+    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+
+
+def _default_group() -> Any:
+    return getattr(world(), "default_pg", None)
+
+
+def disown_group() -> None:
+    """A forked child sees its parent's process group, but is no member of it."""
+    global _inherited_group
+    _inherited_group = id(_default_group())
+
+
+def tell(rank: int, size: int) -> None:
+    global _told
+    _told = rank, size
+    publish()
+
+
+def publish(stack: Sequence[FrameType] = ()) -> None:
+    cells, group = pulse.cells, _default_group()
+    joining = _from_call(stack, "init_process_group", "rank", "world_size")
+    if group is not None and id(group) != _inherited_group:
+        cells[wire.JOINED], found = 1, (group.rank(), group.size())
+    elif joining:
+        cells[wire.JOINED], found = 1, joining
+    elif cells[wire.JOINED]:
+        return  # It keeps its rank after destroy_process_group.
+    else:
+        found = _told or _from_launcher(stack)
+    cells[wire.RANK], cells[wire.WORLD] = found
+
+
+def _from_launcher(stack: Sequence[FrameType]) -> tuple[int, int]:
+    declared = wire.declared_rank(os.environ)
+    if "RANK" not in os.environ:
+        return _from_call(stack, "_wrap", "i", "") or declared
+    return declared
+
+
+def _from_call(
+    stack: Sequence[FrameType], function: str, rank_name: str, size_name: str
+) -> tuple[int, int] | None:
+    for frame in stack:
+        if frame.f_code.co_name == "_bootstrap":
+            break  # Below are the frames of the parent that forked us.
+        if frame.f_code.co_name == function and "/torch/" in frame.f_code.co_filename:
+            variables = frames.read_locals([frame])[0]
+            rank, size = variables.get(rank_name), variables.get(size_name)
+            declared = wire.declared_rank(os.environ)
+            return (
+                rank if type(rank) is int and rank >= 0 else declared[0],
+                size if type(size) is int and size >= 0 else declared[1],
+            )
+    return None

@@ -1,0 +1,113 @@
+"""Which locks and queues a thread could touch: those that its variables and code lead to.
+
+This tells a queue's producer from a bystander. It errs towards yes, and says when it gave up.
+"""
+
+from __future__ import annotations
+
+import collections
+import gc
+import sys
+import threading
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from hangwatch.inside import frames, objects
+
+_MAX_OBJECTS = 4000
+_MAX_CONTAINER = 512
+_MAX_KEYS = 400
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_ATOMS = frozenset(map(id, (str, bytes, int, float, bool, type(None), types.CodeType)))
+_BOOTSTRAP = ("_bootstrap", "_bootstrap_inner")
+
+
+class Reach(NamedTuple):
+    keys: list[str]
+    complete: bool
+    releases: bool  # its code calls release() on something
+
+
+def from_stack(stack: Sequence[types.FrameType], variables: Sequence[dict[str, Any]]) -> Reach:
+    search = _Search()
+    for frame, local in zip(stack, variables):  # noqa: B905
+        if frame.f_code.co_name in _BOOTSTRAP:
+            break  # Further down is the table of all threads, or a forked child's parent.
+        if frame.f_code.co_name != "<module>":
+            search.add(local.values())
+        search.add_code(frame.f_code, frame.f_globals)
+    return search.run()
+
+
+def from_values(values: Iterable[object]) -> Reach:
+    search = _Search()
+    search.add(values)
+    return search.run()
+
+
+class _Search:
+    def __init__(self) -> None:
+        self._queue: collections.deque[Any] = collections.deque()
+        self._seen: dict[int, object] = {}
+        self._complete, self._releases = True, False
+
+    def add(self, values: Iterable[object]) -> None:
+        for value in values:
+            if id(type(value)) not in _ATOMS and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._queue.append(value)
+
+    def add_code(self, code: types.CodeType, module: dict[str, Any]) -> None:
+        if "release" in code.co_names and not frames.is_stdlib(code.co_filename):
+            self._releases = True
+        named = [module[name] for name in code.co_names if name in module]
+        self.add(named)
+        for other in named:
+            if type(other) is types.ModuleType and _is_own_module(other):
+                self.add(vars(other).get(name) for name in code.co_names)
+        for constant in code.co_consts:
+            if type(constant) is types.CodeType:
+                self.add_code(constant, module)
+
+    def run(self) -> Reach:
+        keys: set[str] = set()
+        for _ in range(_MAX_OBJECTS):
+            if not self._queue or len(keys) >= _MAX_KEYS:
+                break
+            value = self._queue.popleft()
+            facts = objects.describe(value)
+            if facts:
+                keys.add(facts["key"])
+            self._expand(value)
+        return Reach(sorted(keys), self._complete and not self._queue, self._releases)
+
+    def _expand(self, value: Any) -> None:
+        kind = type(value)
+        container: Any = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+        if issubclass(kind, (types.ModuleType, types.FrameType, types.TracebackType)):
+            return
+        if kind is types.FunctionType:
+            self.add([value.__closure__, value.__defaults__])
+            if not frames.is_library(value.__code__.co_filename):
+                self.add_code(value.__code__, value.__globals__)
+        elif issubclass(kind, type):
+            if _is_own_module(sys.modules.get(value.__module__)):
+                self.add([*vars(value).values(), *value.__bases__])
+        elif container and container.__len__(value) > _MAX_CONTAINER:
+            self._complete = False
+        else:
+            if kind is types.BuiltinMethodType and value.__name__ == "release":
+                self._releases = True
+            if kind is types.MethodType and value.__func__ is threading.Semaphore.release:
+                self._releases = True
+            self.add([kind, *gc.get_referents(value)])
+
+
+def _is_own_module(module: types.ModuleType | None) -> bool:
+    if module is None:
+        return False
+    filename = objects.attribute(module, "__file__")
+    if type(filename) is str:
+        return not frames.is_library(filename)
+    return module is sys.modules.get("__main__")

@@ -1,0 +1,36 @@
+"""The tasks of an idle asyncio loop, whose frames are on no thread's stack."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+_MAX_TASKS = 100
+
+
+def of_loop(loop: Any) -> list[Any]:
+    """Unfinished tasks, and finished ones that are still remembered."""
+    module = sys.modules["asyncio.tasks"]
+    registry = getattr(module, "_all_tasks", None) or getattr(module, "_scheduled_tasks", ())
+    found = {*module.all_tasks(loop), *(task for task in list(registry) if task._loop is loop)}
+    return sorted(found, key=lambda task: (task.done(), task.get_name()))[:_MAX_TASKS]
+
+
+def stack_of(task: Any) -> list[FrameType]:
+    stack, awaited = [], task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+        stack.append(frame)
+        awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
+    return stack[::-1]
+
+
+def awaited_by(task: Any, variables: list[dict[str, Any]]) -> Iterator[Any]:
+    """What the task awaits: directly, through gather, or through wait and wait_for."""
+    yield task._fut_waiter
+    yield from getattr(task._fut_waiter, "_children", ())
+    for local in variables[:1]:
+        yield local.get("fut")
+        if type(local.get("fs")) is set:
+            yield from local["fs"]

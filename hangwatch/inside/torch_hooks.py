@@ -1,0 +1,130 @@
+"""Heartbeats from optimizer steps, batches and DataLoader workers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from threading import get_ident
+from typing import Any
+
+from hangwatch import wire
+from hangwatch.inside import history, pulse
+from hangwatch.inside.stdlib_hooks import observe
+from hangwatch.wire import BATCHES, FETCHES, INDEX_COUNT, INDICES, STEPPER, STEPS
+
+
+class _Compiled:
+    # Dynamo replays this plain store with no new graph, break or guard, which it cannot do for a
+    # store into the pulse. The watchdog turns it into a step.
+    stepped = False
+
+
+compiled = _Compiled()
+_installed = False
+
+
+def install() -> None:
+    global _installed
+    if _installed:
+        return
+    _installed = True
+    torch = sys.modules["torch"]
+    for hook in (_hook_steps, _hook_batches, _hook_workers, _hook_saves, _enable_recorder):
+        with contextlib.suppress(Exception):  # Each part of torch may differ by version.
+            hook(torch)
+
+
+def collect_compiled_steps() -> None:
+    if compiled.stepped:
+        compiled.stepped = False
+        pulse.cells[STEPS] += 1
+
+
+def _hook_steps(torch: Any) -> None:
+    is_traced = getattr(torch.compiler, "is_dynamo_compiling", torch._utils.is_compiling)
+
+    def on_step(_optimizer: object, _args: object, _kwargs: object) -> None:
+        if is_traced():
+            compiled.stepped = True
+        else:
+            cells = pulse.cells
+            cells[STEPS] += 1
+            cells[STEPPER] = get_ident()
+
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(on_step)
+
+
+def _hook_batches(torch: Any) -> None:
+    is_traced = getattr(torch.compiler, "is_dynamo_compiling", torch._utils.is_compiling)
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    original = iterator.__next__
+
+    @functools.wraps(original)
+    def next_batch(self: object) -> Any:
+        batch = original(self)
+        if is_traced():
+            compiled.stepped = True
+        else:
+            pulse.cells[BATCHES] += 1
+        return batch
+
+    iterator.__next__ = next_batch
+
+
+def _hook_workers(torch: Any) -> None:
+    utils = torch.utils.data._utils
+
+    def hook_fetcher(fetcher: Any) -> None:
+        # Only a worker's own fetcher is wrapped, so loading in the main process costs nothing.
+        worker = utils.worker._worker_info
+        if worker is None:
+            return
+        pulse.cells[wire.WORKER] = worker.id
+        fetch = fetcher.fetch
+
+        def fetch_batch(indices: object) -> Any:
+            _publish_indices(indices)
+            batch = fetch(indices)
+            cells = pulse.cells
+            cells[INDEX_COUNT] = 0
+            cells[FETCHES] += 1
+            return batch
+
+        fetcher.fetch = fetch_batch
+
+    observe(torch.utils.data.dataloader._DatasetKind, "create_fetcher", hook_fetcher, after=True)
+    observe(torch._utils.ExceptionWrapper, "__init__", _note_worker_error)
+
+
+def _publish_indices(indices: Any) -> None:
+    batch = indices if type(indices) in (list, tuple) else (indices,)
+    cells = pulse.cells
+    try:
+        for cell, index in enumerate(batch[: wire.MAX_INDICES], INDICES):
+            cells[cell] = index
+        cells[INDEX_COUNT] = len(batch)
+    except (TypeError, ValueError):
+        cells[INDEX_COUNT] = 0  # An iterable dataset, or keys that are not whole numbers.
+
+
+def _note_worker_error(*_args: object, **_kwargs: object) -> None:
+    error = sys.exc_info()[1]
+    if error is not None:
+        history.record_error(error)
+
+
+def count_save(*_args: object, **_kwargs: object) -> None:
+    pulse.cells[wire.SAVES] += 1
+
+
+def _hook_saves(torch: Any) -> None:
+    observe(torch.serialization, "_save", count_save)
+
+
+def _enable_recorder(torch: Any) -> None:
+    """The Flight Recorder is off by default in torch 2.6 to 2.10."""
+    new, old = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
+    if new not in os.environ and old not in os.environ:
+        os.environ[new if hasattr(torch._C._distributed_c10d, "_dump_fr_trace") else old] = "2000"

@@ -1,0 +1,23 @@
+"""Lets the supervisor's py-spy read this process under Yama's ptrace scope 1."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+
+# As in wire.py, whose imports are too slow for every Python process of a job.
+_PR_SET_PTRACER = 0x59616D61
+_TRACER_VARIABLE = "HANGWATCH_TRACER"
+_prctl = ctypes.CDLL(None).prctl
+_renewed_on_fork = False
+
+
+def admit_supervisor() -> None:
+    """Admit the supervisor and its descendants. Without Yama the call fails, harmlessly."""
+    global _renewed_on_fork
+    tracer = os.environ.get(_TRACER_VARIABLE, "")
+    if tracer.isdigit():
+        _prctl(_PR_SET_PTRACER, ctypes.c_ulong(int(tracer)), 0, 0, 0)
+    if not _renewed_on_fork:
+        _renewed_on_fork = True
+        os.register_at_fork(after_in_child=admit_supervisor)

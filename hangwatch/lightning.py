@@ -1,0 +1,101 @@
+"""The Lightning callback: `Trainer(callbacks=[HangWatch()])`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from typing import Any
+
+from hangwatch import wire
+from hangwatch.inside import pulse, ranks, watchdog
+from hangwatch.supervise import enlist
+
+__all__ = ["HangWatch"]
+
+# No hook runs before the rendezvous or during the exit, but these functions are then on the stack.
+_UNANNOUNCED = ("_call_and_handle_interrupt", "_wrapping_function", "_shutdown", "_exit_function")
+
+
+def _callback_classes() -> tuple[type, ...]:
+    """Lightning comes under two names, and each accepts only its own Callback."""
+    names = [
+        n
+        for n in ("lightning.pytorch", "pytorch_lightning")
+        if importlib.util.find_spec(n.partition(".")[0])
+    ]
+    if not names:
+        raise ModuleNotFoundError("HangWatch needs Lightning: pip install pytorch-lightning")
+    in_use = [name for name in names if name in sys.modules] or names
+    return tuple(importlib.import_module(name).Callback for name in in_use)
+
+
+class HangWatch(*_callback_classes()):  # type: ignore[misc]
+    """Names the cause when a Trainer call hangs or is killed, and leaves no process behind.
+
+    The keywords are the options of `hangwatch run`. A duration is seconds, or text such as "5m".
+    """
+
+    def __init__(
+        self,
+        *,
+        timeout: float | str | None = None,
+        busy_timeout: float | str | None = None,
+        on_stall: str | None = None,
+        grace: float | str | None = None,
+        linger: float | str | None = None,
+        keep: str | None = None,
+        restarts: int | None = None,
+        exclude_node: bool | None = None,
+        memory_kill: float | str | None = None,
+        notify: str | None = None,
+        out: str | None = None,
+    ) -> None:
+        self._settings = enlist.parse_keywords(locals())
+        self._stretch: enlist.Stretch | None = None
+        self._enlist()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_settings": self._settings, "_stretch": None}
+
+    def _enlist(self) -> None:
+        enlist.enlist(self._settings)
+        watchdog.scope_functions.update(_UNANNOUNCED)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._enlist()  # This may be a process that Lightning has spawned since.
+        self._stretch = self._stretch or enlist.Stretch(self._settings)
+        ranks.tell(trainer.global_rank, trainer.world_size)
+        self._enter_stage(trainer, str(getattr(stage, "value", stage)))
+
+    def teardown(self, *_: Any) -> None:
+        if self._stretch:
+            self._stretch.close()
+        self._stretch = None
+
+    on_exception = teardown
+
+    def _enter_stage(self, trainer: Any, stage: str) -> None:
+        pulse.put(wire.STAGE, stage)
+        self._locate(trainer)
+
+    @staticmethod
+    def _locate(trainer: Any) -> None:
+        pulse.cells[wire.EPOCH] = trainer.current_epoch
+        pulse.cells[wire.GLOBAL_STEP] = trainer.global_step
+
+    def _beat(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._locate(trainer)
+        pulse.cells[wire.BEATS] += 1
+
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _beat
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._enter_stage(trainer, "train")
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._enter_stage(trainer, "sanity check" if trainer.sanity_checking else "validate")
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "fit":
+            self._enter_stage(trainer, "train")

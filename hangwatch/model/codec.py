@@ -1,0 +1,83 @@
+"""The model to and from plain JSON values, checked against its annotations."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from hangwatch.model.frame import Frame
+
+T = TypeVar("T")
+_Decoder = Callable[[Any], Any]
+
+
+class FormatError(ValueError):
+    """Data that does not have the shape of the model."""
+
+
+def encode(value: Any, *, defaults: bool = False) -> Any:
+    """Fields that hold their default are left out, unless `defaults` is set."""
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, float):
+        return round(value, 3)
+    if isinstance(value, Frame):
+        return value.pack()
+    if isinstance(value, tuple):
+        return [encode(item, defaults=defaults) for item in value]
+    if isinstance(value, dict):
+        return {key: encode(item, defaults=defaults) for key, item in value.items()}
+    pairs = ((f, getattr(value, f.name)) for f in dataclasses.fields(value))
+    return {f.name: encode(v, defaults=defaults) for f, v in pairs if defaults or v != f.default}
+
+
+def decode(kind: type[T], data: Any) -> T:
+    """Unknown fields are ignored, so that a newer release's files still open."""
+    try:
+        return typing.cast(T, _decoder(typing.cast(Any, kind))(data))
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise FormatError(f"not a valid {kind.__name__}: {error}") from None
+
+
+@functools.cache
+def _decoder(kind: Any) -> _Decoder:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Frame:
+        return Frame.unpack
+    if origin is types.UnionType:
+        present = _decoder(arguments[0])
+        return lambda data: None if data is None else present(data)
+    if origin is dict:
+        each = _decoder(arguments[1])
+        return lambda data: {key: each(item) for key, item in data.items()}
+    if origin is tuple:
+        as_list = _exactly(list)
+        if arguments[-1] is Ellipsis:
+            each = _decoder(arguments[0])
+            return lambda data: tuple(map(each, as_list(data)))
+        parts = [_decoder(argument) for argument in arguments]
+        return lambda data: tuple(part(x) for part, x in zip(parts, as_list(data), strict=True))
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
+        return lambda data: kind(**{k: fields[k](v) for k, v in data.items() if k in fields})
+    return _number if kind is float else _exactly(kind)
+
+
+def _exactly(kind: type) -> _Decoder:
+    def check(data: Any) -> Any:
+        if type(data) is not kind:
+            raise TypeError(f"expected {kind.__name__}, found {type(data).__name__}")
+        return data
+
+    return check
+
+
+def _number(data: Any) -> float:
+    if not math.isfinite(data):
+        raise ValueError(f"{data} is not a finite number")
+    return float(data)

@@ -1,0 +1,181 @@
+"""All that one supervisor knows, which is all that diagnosis may use."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hangwatch.model.frame import Frame
+from hangwatch.model.snapshot import Paging, Snapshot
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """A warning: something to know, for which the job was not ended."""
+
+    kind: str
+    summary: str
+    help: str | None = None
+    at: float = 0.0
+    node: str | None = None
+    cleared: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class StepHistory:
+    pid: int
+    rank: int | None
+    points: tuple[tuple[float, int], ...]  # (time, steps so far); the last is its last step
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    stalled_s: float = 0.0  # since anything in the tree last stepped
+    stepped: bool = False
+    steps: int = 0
+    saves: int = 0  # calls of torch.save
+    global_step: int | None = None
+    longest_pause_s: float = 0.0
+    usual_gap_s: float = 0.0
+    phase: str | None = None
+    phase_timeout: float | None = None
+    histories: tuple[StepHistory, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """One process's memory, in bytes. A forked child's `anon` is only what it does not share."""
+
+    pid: int
+    anon: int
+    shared: int = 0
+    file: int = 0
+    copied: int = 0  # the part of `anon` that is copies of its parent's pages
+
+
+@dataclass(frozen=True, slots=True)
+class MemorySample:
+    """`anon`, `shared` and `cache` are in bytes, for all that falls under the limit."""
+
+    at: float
+    anon: int
+    shared: int
+    cache: int
+    steps: int = 0
+    job: int = 0  # anonymous and shared memory of the job alone
+    dev_shm: int = 0
+    processes: tuple[Usage, ...] = ()  # the largest, neighbours included
+
+    @property
+    def used(self) -> int:
+        """What the kernel cannot simply drop."""
+        return self.anon + self.shared
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """Who a pid in the memory samples is, and what it was last seen doing."""
+
+    pid: int
+    command: str
+    in_job: bool = True
+    rank: int | None = None
+    is_rank: bool = False
+    worker: int | None = None
+    frame: Frame | None = None
+    source: str | None = None
+    writing: tuple[str, ...] = ()
+    paging: Paging | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    limit: int
+    set_by: str  # such as "SLURM (cgroup /slurm/uid_1/job_7)" or "the machine's RAM"
+    dev_shm_size: int = 0
+    samples: tuple[MemorySample, ...] = ()
+    holders: tuple[Holder, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Death:
+    """A process that ended, other than with a plain exit 0 of a mere helper."""
+
+    at: float
+    pid: int
+    parent: int
+    command: str
+    signal: int | None = None
+    code: int | None = None  # with `signal`, None where the status could not be read
+    rank: int | None = None
+    is_rank: bool = False
+    worker: int | None = None
+    stepped: bool = False
+    is_root: bool = False
+    oom: bool = False  # the kernel's OOM counter rose as it died
+    expected: bool = False  # the job itself, or a signal to the whole job, ended it
+    outlived: bool = False  # more steps followed
+    frame: Frame | None = None  # last seen, up to a second before
+    source: str | None = None
+    indices: tuple[int, ...] = ()
+    batch_size: int = 0
+    error: str | None = None
+    error_frame: Frame | None = None
+    position: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    node: str
+    peer: str  # unique among the supervisors of one run
+    command: str
+    at: float  # seconds since the watch began
+    started: float = 0.0  # Unix time, for display only
+    progress: Progress = Progress()
+    snapshot: Snapshot | None = None
+    memory: Memory | None = None
+    deaths: tuple[Death, ...] = ()
+    errors: tuple[str, ...] = ()  # the latest of processes that are still alive
+    warnings: tuple[Notice, ...] = ()
+    ranks: tuple[int, ...] = ()
+    peers_expected: int = 1
+    ended: bool = False
+    status: int | None = None  # the job's exit status, where it is known
+    silent_s: float = 0.0  # set by a peer that has heard nothing from this one for so long
+
+
+@dataclass(frozen=True, slots=True)
+class RankStatus:
+    pid: int
+    rank: int | None
+    step: int
+    rate: float  # steps a second, lately
+    since_step_s: float | None
+    phase: str | None = None
+    workers: int = 0
+    memory: int = 0  # bytes, with its workers
+    # Of the watchdog's recent samples, how many found it in a collective or backward, and how
+    # many waiting for a batch.
+    samples: int = 0
+    syncing: int = 0
+    loading: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """The small record that a supervisor keeps fresh, for its peers and `hangwatch status`."""
+
+    node: str
+    peer: str
+    command: str
+    state: str  # starting, running, suspect, paused or ended
+    serial: int  # rises with each write
+    evidence_serial: int
+    written: float  # Unix time, for display only
+    interval_s: float
+    host: str
+    pid: int  # the supervisor, with its start time
+    pid_started: int
+    at: float = 0.0
+    stalled_s: float = 0.0
+    ranks: tuple[RankStatus, ...] = ()
+    warnings: tuple[Notice, ...] = ()

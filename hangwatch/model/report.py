@@ -1,0 +1,109 @@
+"""The result. Its JSON form is public; docs/reference.md describes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from hangwatch.model.evidence import Memory, Notice, StepHistory
+from hangwatch.model.frame import Frame
+from hangwatch.model.snapshot import Gap
+
+DEATH_KINDS = ("oom-kill", "shm-exhausted", "crash", "killed")
+
+
+@dataclass(frozen=True, slots=True)
+class Culprit:
+    node: str | None = None
+    rank: int | None = None
+    worker: int | None = None
+    pid: int | None = None
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    source: str | None = None
+    thread: str | None = None
+    indices: tuple[int, ...] | None = None
+    position: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """One wait in the chain: `who` is the subject of the sentence `does`."""
+
+    who: str
+    does: str
+    culprit: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    kind: str
+    certainty: str
+    summary: str
+    culprit: Culprit
+    chain: tuple[str, ...]  # the links as sentences, then further facts
+    help: str
+    who: str = ""  # the culprit, in words
+    links: tuple[Link, ...] = ()
+    stalled_s: float | None = None
+    state: str | None = None  # for a stall: proven, idle or busy
+    excerpt: tuple[str, ...] = ()  # the source around the culprit's line
+    excerpt_from: int = 0
+    partial: bool = False  # some nodes could not be seen
+
+
+@dataclass(frozen=True, slots=True)
+class StackLine:
+    frame: Frame
+    source: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """The threads that share one stack, innermost frame first."""
+
+    who: str
+    count: int
+    lines: tuple[StackLine, ...]
+    doing: str = ""
+    native: tuple[str, ...] = ()
+    culprit: bool = False
+    bystander: bool = False  # an idle thread of a library
+
+
+@dataclass(frozen=True, slots=True)
+class NodeSteps:
+    node: str
+    until: float  # the time of the evidence, on this node's own clock
+    histories: tuple[StepHistory, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    format: int
+    verdict: Verdict | None
+    warnings: tuple[Notice, ...] = ()
+    command: str = ""
+    started: float | None = None
+    duration_s: float = 0.0
+    nodes: int = 1
+    outcome: str = ""  # what became of the job, as a sentence
+    exit_status: int | None = None
+    stacks: tuple[Stack, ...] = ()
+    gaps: tuple[Gap, ...] = ()
+    notes: tuple[str, ...] = ()
+    steps: tuple[NodeSteps, ...] = ()
+    memory: Memory | None = None  # of the culprit's node
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """That the job ends, as one supervisor tells its peers."""
+
+    peer: str
+    exit_status: int
+    again: bool = False  # start the command again, or wait for SLURM to
+    is_death: bool = False
+    fingerprint: str = ""  # the same for the same verdict in another attempt
+    steps: int = 0
+    global_step: int | None = None

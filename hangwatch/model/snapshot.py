@@ -1,0 +1,192 @@
+"""One look at the processes of one tree. Durations count back from that look, so that snapshots
+of different nodes compare without their clocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from hangwatch.model.frame import Frame
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """A reading that failed."""
+
+    what: str
+    reason: str
+    remedy: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """What the source says about one line."""
+
+    text: str
+    mentions: tuple[str, ...] = ()  # objects that the line enters or calls a method of
+    held: tuple[str, ...] = ()  # objects of the enclosing `with` statements
+    acquired: tuple[str, ...] = ()  # objects acquire()d earlier in the function, not yet released
+    loop: str | None = None  # the innermost loop: "while", "for" or "training"
+    rank_branch: int | None = None  # line of an enclosing `if` that tests the rank
+    around: tuple[str, ...] = ()  # for the user's code, the lines from `around_from` on
+    around_from: int = 0
+    edited: bool = False  # the file changed after the process started
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """An object that a frame names, as the watchdog identified it."""
+
+    depth: int
+    expr: str
+    kind: str
+    key: str
+    lock: str | None = None  # key of the lock that entering it takes
+    owner: int | None = None  # by kind: a thread's ident, a pid or a rank
+    count: int | None = None  # by kind: whether it is taken, unfinished tasks, a batch number
+    members: tuple[int, ...] = ()  # pids of workers
+    timed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """A file, pipe or socket that a system call waits on."""
+
+    target: str  # as /proc/PID/fd shows it
+    kind: str  # pipe, fifo, tcp, unix, socket, terminal, file or other
+    writing: bool = False
+    other_end: str | None = None  # the entry in `Process.ends` of whoever could end the wait
+    peer: str | None = None  # a network address
+    mount: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """The system call that a thread is blocked in."""
+
+    name: str  # futex, read, write, poll, sleep, wait, flock, open, connect, accept, fault, other
+    timed: bool | None = None
+    ends: tuple[End, ...] = ()
+    pids: tuple[int, ...] = ()  # the child awaited, or the holders of a file lock
+    semaphore: str | None = None  # a futex that is shared between processes
+    library: str | None = None  # the native library that made the call
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    tid: int
+    name: str = ""
+    state: str = "S"
+    frames: tuple[Frame, ...] = ()  # innermost first
+    native: tuple[str, ...] = ()
+    ident: int | None = None
+    daemon: bool = False
+    holds_gil: bool = False
+    call: Call | None = None
+    refs: tuple[Ref, ...] = ()
+    reaches: tuple[str, ...] | None = None  # keys of the objects that it could touch
+    reach_complete: bool = False
+    releases: bool = False
+    loop: int | None = None  # for an asyncio task, the thread of its loop
+    awaits: tuple[int, ...] = ()  # asyncio tasks
+    idle_s: float = 0.0  # since it last computed or moved data
+    asleep_s: float = 0.0  # since it last woke at all
+    unchanged_s: float = 0.0  # since its stack last differed
+    cpu: float = 0.0  # share of a core since the previous look
+
+
+@dataclass(frozen=True, slots=True)
+class PastThread:
+    """A thread that died of an error, or that a fork left behind."""
+
+    name: str
+    frames: tuple[Frame, ...] = ()
+    error: str | None = None
+    reaches: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    group: str
+    sequence: int
+    backend: str
+    operation: str
+    shapes: str = ""
+    types: str = ""
+    started: bool = False
+    point_to_point: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Recorder:
+    """One rank's Flight Recorder."""
+
+    last: dict[str, int]  # group -> number of the last collective that this rank entered
+    pending: tuple[Collective, ...] = ()
+    completed: int = 0
+    groups: dict[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)  # as ranges
+
+
+@dataclass(frozen=True, slots=True)
+class Paging:
+    """How a process used storage over the last `seconds`."""
+
+    seconds: float
+    major_faults: int
+    user_s: float
+    system_s: float
+    storage_bytes: int
+    requested_bytes: int
+    requests: int
+    lifetime_storage_bytes: int
+    file: str | None = None  # the largest that it maps or has open
+    files_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    pid: int
+    parent: int
+    started: int  # in clock ticks since boot; pids get reused, the pair does not
+    name: str
+    command: str = ""
+    state: str = "S"
+    python: bool = False
+    forked: bool = False
+    rank: int | None = None  # also of a rank's workers and other children
+    world: int | None = None
+    is_rank: bool = False
+    joined: bool = False
+    worker: int | None = None
+    is_worker: bool = False
+    steps: int = 0
+    stalled_s: float | None = None  # for a process that has stepped, the time since
+    stepper: int | None = None  # ident of the thread that steps
+    position: str | None = None  # stage, epoch and step
+    indices: tuple[int, ...] = ()
+    batch_size: int = 0
+    answered: bool = False
+    threads: tuple[Thread, ...] = ()
+    native_idle_s: float | None = None  # since a thread without Python frames last worked
+    native_threads: int = 0
+    left_behind: tuple[PastThread, ...] = ()
+    failures: tuple[PastThread, ...] = ()
+    handlers_reach: tuple[str, ...] = ()
+    ends: tuple[str, ...] = ()  # "r:pipe:[7]", "w:pipe:[7]", "socket:[9]", "lock:/locked/file"
+    semaphores: tuple[str, ...] = ()
+    held_semaphores: tuple[str, ...] = ()
+    recorder: Recorder | None = None
+    gpu_percent: int | None = None
+    paging: Paging | None = None
+    gaps: tuple[Gap, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    at: float  # seconds since the watch began
+    processes: tuple[Process, ...]
+    sites: dict[str, Site] = field(default_factory=dict)  # by "file:line"
+    watched_s: float = 0.0  # since the first look at this stall
+    root: int | None = None  # pid of the job's first process
+    terminal: str | None = None  # hangwatch's own
+    whole_world: bool = False  # no rank can be starting on another machine
+    gaps: tuple[Gap, ...] = ()

@@ -1,0 +1,69 @@
+"""How ranks, times and sizes are written, wherever they appear."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterable, Sequence
+
+_MAX_SPANS = 8
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Such as "0-1,3-7". A long list is cut, with a count of the rest."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    text = ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in runs[:_MAX_SPANS])
+    rest = sum(b - a + 1 for a, b in runs[_MAX_SPANS:])
+    return f"{text} and {rest} more" if rest else text
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    unique = set(numbers)
+    return f"rank{'' if len(unique) == 1 else 's'} {spans(unique)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 0.95 else f"{seconds:.1f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 172800 else f"{seconds / 86400:.1f} days"
+
+
+def size(count: float) -> str:
+    """In powers of 1024, as free, SLURM and Docker count."""
+    if abs(count) >= 1 << 30:
+        return f"{count / (1 << 30):.1f} GB"
+    if abs(count) >= 10 << 20:
+        return f"{count / (1 << 20):.0f} MB"
+    return f"{count / (1 << 20):.1f} MB" if abs(count) >= 1 << 20 else f"{count / 1024:.0f} kB"
+
+
+def indices(shown: Sequence[int], total: int) -> str:
+    rest = f" and {total - len(shown)} more" if total > len(shown) else ""
+    return f"dataset ind{'ex' if total == 1 else 'ices'} {', '.join(map(str, shown))}{rest}"
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
+
+
+def short_command(command: str, width: int = 60) -> str:
+    program, _, arguments = command.partition(" ")
+    text = " ".join(f"{program.rpartition('/')[2]} {arguments}".split())
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def process_name(
+    pid: int, command: str, rank: int | None, is_rank: bool, worker: int | None
+) -> str:
+    if is_rank:
+        return f"rank {rank}"
+    name = f"`{short_command(command)}` (pid {pid})"
+    if worker is not None:
+        name = f"DataLoader worker {worker}"
+    return name if rank is None else f"{name} of rank {rank}"

@@ -1,0 +1,158 @@
+"""Every setting, once: its flag, variable, keyword and default."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+FORMAT = 1  # of reports and run folders
+
+PROOF_S = 8.0
+WARN_S = 300.0
+DEFAULT_IDLE_S = 1800.0
+
+EXIT_STALLED = 124
+EXIT_OWN_ERROR = 125
+EXIT_INTERRUPTED = 130
+
+
+class UsageError(ValueError):
+    """Bad input, with a message that names the cause in one line."""
+
+
+class Policy(NamedTuple):
+    timeout: float | None = None
+    busy_timeout: float | None = None
+    on_stall: str = "kill"
+    grace: float = 5.0
+    linger: float = 300.0
+    keep: str | None = None
+    restarts: int | None = None
+    exclude_node: bool = False
+    memory_kill: float | None = None
+    notify: str | None = None
+    out: str | None = None
+
+    @property
+    def restart_limit(self) -> int:
+        if self.restarts is not None:
+            return self.restarts
+        return 3 if self.on_stall == "requeue" else 0
+
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_UNITS = rf"(?:{_NUMBER}d)?(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s)?"
+_CLOCK = r"(?:(?:(\d+)-)?(\d+):(?=[0-5]\d:))?(\d+):([0-5]\d)"
+
+
+def parse_duration(value: object) -> float:
+    """Seconds from a number, a timedelta, or text such as 90, 90s, 5m, 1h30m or 1:30:00."""
+    if hasattr(value, "total_seconds"):
+        value = value.total_seconds()
+    text = f"{value:f}" if isinstance(value, float) else str(value).strip().lower()
+    if text.startswith("-"):
+        raise UsageError(f"{value!r} is negative")
+    match = re.fullmatch(_UNITS, f"{text}s" if re.fullmatch(_NUMBER, text) else text)
+    match = match or re.fullmatch(_CLOCK, text)
+    if text and match:
+        parts = zip(match.groups(), (86400, 3600, 60, 1), strict=True)
+        seconds = sum(float(part) * unit for part, unit in parts if part)
+        if math.isfinite(seconds):
+            return seconds
+    raise UsageError(f"{value!r} is not a duration; write 90, 90s, 5m, 1h30m or 1:30:00")
+
+
+def parse_limit(value: object) -> float:
+    seconds = parse_duration(value)
+    if seconds == 0:
+        raise UsageError("a limit of 0 would end every job at once; leave it out for no limit")
+    return seconds
+
+
+def _action(value: object) -> str:
+    if value not in ("report", "kill", "requeue"):
+        raise UsageError(f"{value!r} is not one of report, kill, requeue")
+    return str(value)
+
+
+def _count(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", str(value)):
+        raise UsageError(f"{value!r} is not a whole number of 0 or more")
+    return int(str(value))
+
+
+def _switch(value: object) -> bool:
+    text = str(value).lower()
+    if text not in ("1", "true", "yes", "0", "false", "no"):
+        raise UsageError(f"{value!r} is not 1 or 0")
+    return text in ("1", "true", "yes")
+
+
+def _share(value: object) -> float:
+    match = re.fullmatch(rf"{_NUMBER}(%?)", str(value))
+    share = float(match[1]) / (100 if match[2] else 1) if match else 0.0
+    if not 0 < share < 1:
+        raise UsageError(f"{value!r} is not a share of the limit; write 95% or 0.95")
+    return share
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
+        raise UsageError(f"{value!r} is empty or not text")
+    return os.fsdecode(value)
+
+
+def _pattern(value: object) -> str:
+    try:
+        return re.compile(_text(value)).pattern
+    except re.error as error:
+        raise UsageError(f"{value!r} is not a regular expression: {error}") from None
+
+
+class Setting(NamedTuple):
+    keyword: str
+    parse: Callable[[object], Any]
+    placeholder: str | None  # None for a flag that takes no value
+    help: str
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.keyword.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "HANGWATCH_" + self.keyword.upper()
+
+
+SETTINGS = (
+    Setting("timeout", parse_limit, "TIME", "act after this long with no step and no work"),
+    Setting("busy_timeout", parse_limit, "TIME", "act after this long with work but no step"),
+    Setting("on_stall", _action, "ACTION", "report, kill or requeue (kill; for attach, report)"),
+    Setting("grace", parse_duration, "TIME", "time that processes get to end by themselves (5s)"),
+    Setting("linger", parse_duration, "TIME", "longest wait for a writer or uploader (5m)"),
+    Setting("keep", _pattern, "REGEX", "spare daemons whose command line matches"),
+    Setting("restarts", _count, "N", "most restarts after a stall or kill (0; for requeue, 3)"),
+    Setting("exclude_node", _switch, None, "on requeue, avoid a node that may be at fault"),
+    Setting("memory_kill", _share, "SHARE", "end the job at this share of its memory limit"),
+    Setting("notify", _text, "COMMAND", "run this for each verdict or warning"),
+    Setting("out", _text, "DIR", "keep run folders here (./hangwatch-runs, only after a fault)"),
+)
+
+
+def parse_settings(given: Mapping[str, object], *, as_flags: bool = False) -> dict[str, Any]:
+    """The settings that were chosen, by `given` or else by the environment."""
+    chosen = {}
+    for setting in SETTINGS:
+        value = given.get(setting.keyword)
+        origin = setting.flag if as_flags else setting.keyword
+        if value is None:
+            value, origin = os.environ.get(setting.variable) or None, setting.variable
+        if value is not None:
+            try:
+                chosen[setting.keyword] = setting.parse(value)
+            except UsageError as error:
+                raise UsageError(f"{origin}: {error}") from None
+    return chosen

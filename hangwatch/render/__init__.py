@@ -1,0 +1,1 @@
+"""Internal. A Report as text or HTML."""

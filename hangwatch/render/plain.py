@@ -1,0 +1,16 @@
+"""Keeps the user's text as text."""
+
+from __future__ import annotations
+
+
+def printable(text: str) -> str:
+    """With escapes spelt out, so that no name or path can move the cursor or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else _spell(char) for char in text)
+
+
+def _spell(char: str) -> str:
+    if "\udc80" <= char <= "\udcff":  # a byte that was not UTF-8
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return char.encode("unicode_escape").decode()

@@ -1,0 +1,139 @@
+"""The report as a terminal or a log shows it: one screen of verdict, then the stacks."""
+
+from __future__ import annotations
+
+import itertools
+import shlex
+import textwrap
+from collections.abc import Iterator
+
+from hangwatch.model import words
+from hangwatch.model.evidence import Notice
+from hangwatch.model.report import Report, Stack, StackLine, Verdict
+from hangwatch.model.snapshot import Gap
+from hangwatch.render.plain import printable
+
+_WIDTH = 100
+_MAX_STACKS = 12
+_MAX_STACK_LINES = 24
+_ALARM, _BOLD, _CAUTION, _FAINT = "1;31", "1", "1;33", "2"
+
+Line = tuple[str, str]  # text and its style
+
+
+def render(report: Report, *, colour: bool = False, folder: str | None = None) -> str:
+    return _paint(_report(report, folder), colour)
+
+
+def render_notice(notice: Notice, *, colour: bool = False) -> str:
+    return _paint(_notice(notice), colour)
+
+
+def render_stacks(report: Report, *, colour: bool = False) -> str:
+    return _paint(itertools.chain(_stacks(report.stacks), *map(_gap, report.gaps)), colour)
+
+
+def _paint(lines: Iterator[Line], colour: bool) -> str:
+    safe = ((printable(text), style) for text, style in lines)
+    return "".join(f"\x1b[{s}m{t}\x1b[0m\n" if colour and s else f"{t}\n" for t, s in safe)
+
+
+def _wrapped(label: str, text: str, style: str = "") -> Iterator[Line]:
+    indent = " " * min(len(label) or 2, 6)
+    rows = textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=label,
+        subsequent_indent=indent + ("  " if label.isspace() else ""),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return ((row, style) for row in rows)
+
+
+def _report(report: Report, folder: str | None) -> Iterator[Line]:
+    if report.verdict:
+        yield from _verdict(report.verdict)
+    else:
+        yield f"hangwatch: no fault found in `{words.short_command(report.command)}`", _BOLD
+    if report.outcome:
+        yield from _wrapped("job: ", report.outcome)
+    for note in report.notes:
+        yield from _wrapped("note: ", note)
+    if folder:
+        yield f"saved: hangwatch report {shlex.quote(folder)}", ""
+    for notice in report.warnings[-5:]:
+        yield from _notice(notice)
+    if report.stacks:
+        yield "", ""
+        yield from _stacks(report.stacks)
+    for gap in report.gaps:
+        yield from _gap(gap)
+
+
+def headline(verdict: Verdict) -> str:
+    details = [verdict.culprit.position] if verdict.culprit.position else []
+    if verdict.stalled_s is not None:
+        details.append(f"no progress for {words.duration(verdict.stalled_s)}")
+    where = f" in {verdict.who}" if verdict.who else ""
+    return f"{verdict.kind}{where}" + (f" ({'; '.join(details)})" if details else "")
+
+
+def _verdict(verdict: Verdict) -> Iterator[Line]:
+    culprit = verdict.culprit
+    yield f"hangwatch: {headline(verdict)}", _ALARM
+    if culprit.file:
+        yield f"  {culprit.file}:{culprit.line} in {culprit.function}", _BOLD
+    if culprit.source:
+        yield f"      {culprit.source}", _BOLD
+    yield from _wrapped(f"{verdict.certainty}: ", verdict.summary)
+    for sentence in verdict.chain:
+        yield from _wrapped("  ", sentence)
+    yield from _wrapped("help: ", verdict.help)
+
+
+def _notice(notice: Notice) -> Iterator[Line]:
+    label = "cleared" if notice.cleared else "warning"
+    yield f"hangwatch: {label}: {notice.summary}", _CAUTION
+    if notice.help and not notice.cleared:
+        yield from _wrapped("  help: ", notice.help)
+
+
+def _gap(gap: Gap) -> Iterator[Line]:
+    yield from _wrapped("not read: ", f"{gap.what}: {gap.reason}", _FAINT)
+    if gap.remedy:
+        yield from _wrapped("  help: ", gap.remedy, _FAINT)
+
+
+def _stacks(stacks: tuple[Stack, ...]) -> Iterator[Line]:
+    shown = [stack for stack in stacks if not stack.bystander][:_MAX_STACKS]
+    yield "Stacks, innermost call first:", _BOLD
+    for stack in shown:
+        mark = "  <- culprit" if stack.culprit else ""
+        doing = f": {stack.doing}" if stack.doing and not stack.lines else ""
+        yield f"{stack.who}{doing}{mark}", _ALARM if stack.culprit else _BOLD
+        yield from ((f"    {name}", _FAINT) for name in stack.native[:6])
+        rows = list(_folded(stack.lines))
+        if len(rows) > _MAX_STACK_LINES:
+            rows[_MAX_STACK_LINES - 6 : -5] = [("    ...", _FAINT)]
+        yield from rows
+    rest = sum(stack.count for stack in stacks) - sum(stack.count for stack in shown)
+    if rest:
+        yield f"{rest} more thread{'s' * (rest > 1)}, mostly idle, in the HTML report", _FAINT
+
+
+def _folded(lines: tuple[StackLine, ...]) -> Iterator[Line]:
+    """The user's frames in full. Of each run of library frames, the one that was called."""
+    for is_users, group in itertools.groupby(lines, lambda line: line.frame.is_users):
+        run = list(group)
+        if is_users:
+            for line in run:
+                source = f": {line.source}" if line.source else ""
+                yield f"    {line.frame.place} in {line.frame.function}{source}", ""
+            continue
+        inner, outer = run[0].frame, run[-1].frame
+        text = f"{inner.module or inner.file}.{inner.function}"
+        if len(run) > 1:
+            text += f" <- {len(run) - 2} more" * (len(run) > 2)
+            text += f" <- {outer.module or outer.file}.{outer.function}"
+        yield f"    [{text}]", _FAINT

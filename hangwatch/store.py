@@ -1,0 +1,142 @@
+"""The run folder. All of it is plain JSON; docs/reference.md has the layout."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import time
+from typing import Any
+
+from hangwatch.policy import FORMAT
+
+DEFAULT_BASE = "hangwatch-runs"
+MAX_FILE_BYTES = 64 << 20
+MAX_DEPTH = 32
+REPORT, DECISION, LEAD, MARKER = "report.json", "decision.json", "lead.json", "run.json"
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+class StoreError(ValueError):
+    """A file that is damaged or past the limits."""
+
+
+def status_file(peer: str) -> str:
+    return f"peers/{peer}.status.json"
+
+
+def evidence_file(peer: str) -> str:
+    return f"peers/{peer}.evidence.json"
+
+
+def parse_json(data: bytes) -> Any:
+    if len(data) > MAX_FILE_BYTES:
+        raise StoreError(f"it is larger than {MAX_FILE_BYTES >> 20} MB")
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside_strings = unescaped.translate(bytes.maketrans(b"{}", b"[]"), _NOT_STRUCTURE)
+    brackets = b"".join(outside_strings.split(b'"')[::2])
+    for _ in range(MAX_DEPTH):
+        brackets = brackets.replace(b"[]", b"")  # Each pass takes off the innermost level.
+    if b"[]" in brackets or b"[" * MAX_DEPTH in brackets:
+        raise StoreError(f"it nests deeper than {MAX_DEPTH} levels")
+    try:
+        return json.loads(data)
+    except ValueError as error:
+        raise StoreError(f"it is damaged or cut short ({error})") from None
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(path)
+
+    @classmethod
+    def join(cls, base: str, name: str, peer: str) -> RunFolder:
+        """Take a place in the newest run of this name, or in a new one. No run is overwritten."""
+        os.makedirs(base, exist_ok=True)
+        is_shared = os.stat(base).st_mode & 0o022  # Else an odd owner is only NFS squashing ours.
+        for generation in itertools.count(1):
+            suffix = "" if generation == 1 else f"-{generation}"
+            folder = cls(os.path.join(base, re.sub(r"[^\w.+-]", "_", name) + suffix))
+            os.makedirs(folder.path, mode=0o700, exist_ok=True)
+            if os.stat(folder.path).st_uid != os.geteuid() and is_shared:
+                continue  # another user's
+            os.makedirs(folder.file("peers"), exist_ok=True)
+            if folder.peers(".ended") or folder.peers(".clean"):
+                continue
+            with contextlib.suppress(FileExistsError):
+                open(folder.file(f"peers/{peer}.joined"), "x").close()
+                folder.write(MARKER, {"format": FORMAT, "started": time.time()})
+                return folder
+        raise AssertionError
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def peers(self, suffix: str = ".joined") -> list[str]:
+        names = os.listdir(self.file("peers"))
+        return sorted(name.removesuffix(suffix) for name in names if name.endswith(suffix))
+
+    def read(self, name: str) -> Any:
+        with open(self.file(name), "rb") as file:
+            return parse_json(file.read(MAX_FILE_BYTES + 1))
+
+    def write(self, name: str, data: object) -> None:
+        self.write_text(name, json.dumps(data, separators=(",", ":")))
+
+    def write_text(self, name: str, text: str, *, only_first: bool = False) -> None:
+        """Readers see the whole file or none. With `only_first`, FileExistsError if there is one."""
+        # The folder may have been deleted under a running job.
+        os.makedirs(self.path, mode=0o700, exist_ok=True)
+        os.makedirs(self.file("peers"), exist_ok=True)
+        draft = self.file(f"{name}.{os.urandom(4).hex()}.tmp")
+        try:
+            with open(draft, "w", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+            (os.link if only_first else os.replace)(draft, self.file(name))
+        finally:
+            self.remove(draft)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.file(name))
+
+    def set_report_aside(self) -> None:
+        """Make room for a newer report of the same run."""
+        number = next(
+            n for n in itertools.count(1) if not os.path.exists(self.file(f"report-{n}.json"))
+        )
+        for kind in ("json", "txt", "html"):
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(
+                    self.file(f"report.{kind}"), self.file(f"report-{min(number, 20)}.{kind}")
+                )
+
+    def leave(self, peer: str, *, discard: bool) -> None:
+        """With `discard`, the last peer to leave a run that had no fault removes its folder."""
+        self.write_text(f"peers/{peer}.{'clean' if discard else 'ended'}", "")
+        if discard and self.peers(".clean") == self.peers():
+            import shutil  # Not at start-up, which every job waits for.
+
+            shutil.rmtree(self.path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.rmdir(os.path.dirname(self.path))
+
+
+def find_runs(path: str) -> list[RunFolder]:
+    """The run at `path`, or the readable runs within it, oldest first."""
+
+    def is_run(folder: str) -> bool:
+        return any(os.path.exists(os.path.join(folder, name)) for name in (MARKER, REPORT, "peers"))
+
+    def started(folder: RunFolder) -> float:
+        try:
+            return float(folder.read(MARKER)["started"])
+        except (OSError, ValueError, TypeError, KeyError):
+            return os.stat(folder.path).st_mtime
+
+    if is_run(path):
+        return [RunFolder(path)]
+    inside = (os.path.join(path, name) for name in os.listdir(path))
+    return sorted((RunFolder(folder) for folder in inside if is_run(folder)), key=started)

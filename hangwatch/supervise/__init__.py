@@ -1,0 +1,1 @@
+"""Internal. The keeper, the supervisor, and what they do about a stall."""

@@ -1,0 +1,100 @@
+"""Time as the job has lived it, and how long it has gone without a step."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from hangwatch.capture.timeline import Timeline
+
+_MAX_GAP_S = 3.0
+_MAX_ENDED_TRAINERS = 64
+
+
+class Clock:
+    """Seconds since the watch began, less the time that hangwatch itself was frozen.
+
+    The monotonic clock runs on while SLURM suspends a job. Two threads read this one several times
+    a second, so a longer gap between readings means that both were stopped.
+    """
+
+    def __init__(self, source: Callable[[], float] = time.monotonic) -> None:
+        self._source, self._lock = source, threading.Lock()
+        self._read_at, self._elapsed = source(), 0.0
+        self.freezes = 0
+
+    def now(self) -> float:
+        with self._lock:
+            previous, self._read_at = self._read_at, self._source()
+            if 0 <= self._read_at - previous <= _MAX_GAP_S:
+                self._elapsed += self._read_at - previous
+            else:
+                self.freezes += 1
+            return self._elapsed
+
+
+class Trainer:
+    """One process that has stepped."""
+
+    def __init__(self) -> None:
+        self.rank: int | None = None
+        self.steps = self.beats = 0
+        self.moved_at = 0.0
+        self.ended = False
+        self.history: Timeline[tuple[float, int]] = Timeline(recent=20, older=40)
+
+
+class StallClock:
+    def __init__(self) -> None:
+        self.trainers: dict[int, Trainer] = {}
+        self.moved_at = 0.0  # the last progress of any kind, or the end of time that does not count
+        self.stepped_at: float | None = None
+        self.longest_pause_s = 0.0
+        self.steps = 0  # of the trainer that has most
+        self._gaps: deque[float] = deque(maxlen=20)
+
+    def record(self, pid: int, rank: int | None, steps: int, beats: int, now: float) -> None:
+        """`beats` rises with any progress of the process, and `steps` is the count to show."""
+        trainer = self.trainers.get(pid)
+        if trainer is None or trainer.ended:
+            trainer = self.trainers[pid] = Trainer()
+        trainer.rank = rank
+        if beats != trainer.beats:
+            trainer.steps, trainer.beats, trainer.moved_at = steps, beats, now
+            trainer.history.add(now, (now, steps))
+            self.steps = max(self.steps, steps)
+            if self.stepped_at is not None and now > self.stepped_at:
+                self._gaps.append(now - max(self.stepped_at, self.moved_at - 1))
+            self.stepped_at = now
+            self.progress(now)
+
+    def retire(self, pid: int) -> None:
+        if pid in self.trainers:
+            self.trainers[pid].ended = True
+            ended = [pid for pid, trainer in self.trainers.items() if trainer.ended]
+            for old in ended[:-_MAX_ENDED_TRAINERS]:
+                del self.trainers[old]
+
+    def progress(self, now: float) -> None:
+        self.longest_pause_s = max(self.longest_pause_s, self.stalled_s(now))
+        self.moved_at = now
+
+    def excuse(self, now: float) -> None:
+        """The time until now does not count: the job was suspended, or at a prompt."""
+        self.moved_at = now
+        for trainer in self.trainers.values():
+            trainer.moved_at = trainer.moved_at if trainer.ended else now
+
+    def stalled_s(self, now: float) -> float:
+        return max(0.0, now - self.moved_at)
+
+    def slowest_s(self, now: float) -> float:
+        """The longest that any live trainer has gone without a step."""
+        return max((now - t.moved_at for t in self.trainers.values() if not t.ended), default=0.0)
+
+    @property
+    def usual_gap_s(self) -> float:
+        gaps = sorted(self._gaps)
+        return gaps[len(gaps) * 3 // 4] if gaps else 0.0

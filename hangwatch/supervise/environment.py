@@ -1,0 +1,26 @@
+"""The variables that bring hangwatch into a job's Python processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from hangwatch import wire
+
+BOOT = os.path.join(os.path.dirname(os.path.abspath(wire.__file__)), "inside", "boot")
+# Pulses that wait in the socket count against their senders' limit on open files.
+BACKLOG = 128
+
+
+def for_job(variables: Mapping[str, str], address: str, supervisor: int) -> dict[str, str]:
+    """What to add to the job's environment."""
+    own = variables.get("PYTHONPATH")
+    return {
+        "PYTHONPATH": f"{BOOT}:{own}" if own else BOOT,
+        wire.SUPERVISOR_VARIABLE: address,
+        wire.TRACER_VARIABLE: str(supervisor),
+    }
+
+
+def terminal() -> str | None:
+    return next((os.ttyname(number) for number in (0, 2, 1) if os.isatty(number)), None)

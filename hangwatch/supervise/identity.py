@@ -1,0 +1,97 @@
+"""Which run a supervisor belongs to, so that peers find each other with no option."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from hangwatch.policy import Policy, UsageError
+from hangwatch.store import DEFAULT_BASE, RunFolder
+
+_FOLDER_S = 10.0
+
+
+class Identity(NamedTuple):
+    node: str
+    run: str
+    peer: str
+    peers_expected: int = 1
+
+
+def identify(command: Sequence[str], variables: Mapping[str, str]) -> Identity:
+    node = variables.get("SLURMD_NODENAME") or os.uname().nodename
+
+    def option(name: str, variable: str) -> str:
+        pattern = rf"(?:^| )--{name.replace('-', '[-_]')}[= ]([^\s'\"]+)"
+        match = re.search(pattern, " ".join(command))
+        return match[1] if match else variables.get(variable, "")
+
+    def count(text: str) -> int:
+        digits = re.match(r"[0-9]{1,9}", text)
+        return int(digits[0]) if digits else 1
+
+    def place(run: str, slot: str, peers: int) -> Identity:
+        return Identity(node, run[:120], re.sub(r"[^\w.-]", "_", f"{node}-{slot}"), peers)
+
+    job = slurm_run(variables) if "SLURM_STEP_ID" in variables else ""
+    master = f"{option('master-addr', 'MASTER_ADDR')}-{option('master-port', 'MASTER_PORT')}"
+    world = count(variables.get("WORLD_SIZE", ""))
+    nodes = count(option("nnodes", "PET_NNODES"))
+    if "TORCHELASTIC_RUN_ID" in variables and world > 1:  # one supervisor for each rank
+        restart = variables.get("TORCHELASTIC_RESTART_COUNT", "0")
+        run = job or f"torchrun-{variables['TORCHELASTIC_RUN_ID']}-{master}"
+        return place(f"{run}-try{restart}", variables.get("RANK", ""), world)
+    tasks = count(variables.get("SLURM_STEP_NUM_TASKS", ""))
+    if job and tasks > 1:
+        return place(job, variables.get("SLURM_PROCID", ""), tasks)
+    if nodes > 1:
+        meeting = option("rdzv-id", "PET_RDZV_ID") + option("rdzv-endpoint", "PET_RDZV_ENDPOINT")
+        slot = option("node-rank", "PET_NODE_RANK") or str(os.stat("/proc/self/ns/net").st_ino)
+        return place(f"torchrun-{meeting or master}", slot, nodes)
+    if world > 1 and "MASTER_ADDR" in variables and (variables.keys() & {"RANK", "NODE_RANK"}):
+        slot = variables.get("RANK") or variables["NODE_RANK"]
+        return place(f"job-{master}", slot, world if "RANK" in variables else 2)
+    alone = job or f"{time.strftime('%Y%m%d-%H%M%S')}-{node}-{os.getpid()}"
+    return place(alone, "0", 1)
+
+
+def slurm_run(variables: Mapping[str, str]) -> str:
+    # Each array task has a job id of its own.
+    job, step = variables.get("SLURM_JOB_ID", ""), variables.get("SLURM_STEP_ID", "")
+    return f"slurm-{job}-r{variables.get('SLURM_RESTART_COUNT', '0')}-s{step}"
+
+
+def open_folder(policy: Policy, identity: Identity) -> RunFolder:
+    """Under --out, which must be writable; or else here, or failing that in the temp folder."""
+    import threading
+
+    base, results = policy.out or DEFAULT_BASE, []
+
+    def join() -> None:
+        try:
+            results.append(RunFolder.join(base, identity.run, identity.peer))
+        except OSError as error:
+            problems.append(error)
+
+    problems: list[OSError] = []
+    # A shared folder that hangs must not keep the job from starting.
+    attempt = threading.Thread(target=join, daemon=True)
+    attempt.start()
+    attempt.join(_FOLDER_S)
+    if results:
+        return results[0]
+    if problems and policy.out:
+        reason = (
+            "it is a file" if isinstance(problems[0], FileExistsError) else problems[0].strerror
+        )
+        raise UsageError(f"cannot keep runs in {policy.out!r}: {reason}")
+    spare = os.path.join(
+        os.environ.get("TMPDIR") or "/tmp", f"{DEFAULT_BASE}-{os.urandom(6).hex()}"
+    )
+    try:
+        return RunFolder.join(spare, identity.run, identity.peer)
+    except OSError:
+        return RunFolder(os.path.join(spare, identity.run))  # Reports still go to stderr.

@@ -1,0 +1,218 @@
+"""The watched job: keeps its processes, heartbeats, deaths and memory up to date."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import select
+import socket
+import time
+from dataclasses import replace
+from typing import Any
+
+from hangwatch import wire
+from hangwatch.capture import pulses, roles
+from hangwatch.capture.deaths import Ledger
+from hangwatch.capture.inference import StepInference
+from hangwatch.capture.memory import MemoryWatch
+from hangwatch.capture.observer import Observer
+from hangwatch.capture.pulses import Pulse
+from hangwatch.capture.source import Sources
+from hangwatch.capture.tree import Member, Tree
+from hangwatch.model.evidence import Evidence, Progress, StepHistory
+from hangwatch.model.snapshot import Snapshot
+from hangwatch.supervise.clock import Clock, StallClock
+from hangwatch.supervise.setup import Setup
+
+_SCAN_S = 1.0
+_REFRESH_S = 5.0
+_INFERENCE_BUDGET = 0.05  # of a core
+
+
+class Job:
+    def __init__(self, setup: Setup, tree: Tree, root: int, listener: socket.socket | None) -> None:
+        self.setup, self.tree, self.root, self._listener = setup, tree, root, listener
+        self.clock, self.stall, self._started = Clock(), StallClock(), time.time()
+        sources = Sources()
+        self.ledger = Ledger(sources)
+        self.inference = StepInference(tree, sources)
+        self._observer = Observer(tree, sources)
+        self.memory = MemoryWatch(tree, self.clock.now, lambda: self.stall.steps)
+        self.status: int | None = None
+        self._scanned_at = self._refreshed_at = self._infer_at = -_REFRESH_S
+        self._counts: dict[int, tuple[int, int]] = {}
+        self._collectives: dict[int, int] = {}
+        self._ranks: set[int] = set()
+        self._saves: dict[int, int] = {}
+        self._global_step: int | None = None
+        if listener:
+            listener.setblocking(False)
+
+    def wait(self, seconds: float, *also: socket.socket) -> None:
+        """Sleep, but wake for a death, a new pulse, or a message on one of the sockets."""
+        poller = select.poll()
+        by_descriptor = {member.pidfd: member for member in self.tree if member.pidfd is not None}
+        for source in (*by_descriptor, *also, *filter(None, [self._listener])):
+            poller.register(source, select.POLLIN)
+        for descriptor, _ in poller.poll(seconds * 1000):
+            if member := by_descriptor.get(descriptor):
+                self.tree.refresh(member)
+                self._scanned_at = -_SCAN_S  # It may have left orphans.
+                if member.pid in self.tree.members:
+                    time.sleep(0.01)  # Its other threads are still on their way out.
+
+    def poll(self, *, scan: bool = False) -> float:
+        """Returns the time."""
+        now = self.clock.now()
+        changed = self._take_pulses(now)
+        if scan or now - self._scanned_at >= _SCAN_S:
+            everything = scan or now - self._refreshed_at >= _REFRESH_S
+            for member in self.tree:
+                # Whatever has a pulse and a pidfd announces itself; the rest may exec or die unseen.
+                if everything or member.pulse is None or member.pidfd is None:
+                    self.tree.refresh(member)
+            self.tree.discover()
+            self._scanned_at, changed = now, True
+            self._refreshed_at = now if everything else self._refreshed_at
+        gone = self.tree.take_gone()
+        for member in (*self.tree, *gone):
+            self._read_pulse(member, now)
+        if changed or gone:
+            limit = self.memory.limit
+            self.ledger.count_oom_kills(limit.own_folder, limit.oom_kills(), now)
+            roles.assign(self.tree, gone)
+        for member in gone:
+            self._bury(member, now)
+        return now
+
+    def infer_steps(self) -> None:
+        began = self.clock.now()
+        if began >= self._infer_at:
+            self.inference.update()
+            cost = self.clock.now() - began
+            self._infer_at = began + min(3.0, max(0.5, cost / _INFERENCE_BUDGET))
+
+    def _take_pulses(self, now: float) -> bool:
+        arrived = list(pulses.accept(self._listener)) if self._listener else []
+        if any(pid not in self.tree.members for pid, _ in arrived):
+            self.tree.discover()
+        for pid, pulse in arrived:
+            if member := self.tree.members.get(pid):
+                if member.pulse:
+                    member.pulse.close()
+                member.pulse = pulse
+                self.tree.refresh(member)
+            else:  # It has come and gone already.
+                self.ledger.read_notes(pid, pulse, now)
+                if pulse.beats:
+                    self.stall.progress(now)
+                pulse.close()
+        return bool(arrived)
+
+    def _read_pulse(self, member: Member, now: float) -> None:
+        pulse, pid = member.pulse, member.pid
+        if pulse is None:
+            if member.inferred_steps:
+                self.stall.record(pid, member.role.rank, member.steps, member.steps, now)
+            return
+        pulse.refresh()
+        self.ledger.read_notes(pid, pulse, now)
+        cells = pulse.cells
+        counts = pulse.beats, cells[wire.PHASE_CHANGES]
+        if counts != self._counts.get(pid, (0, 0)):
+            self._counts[pid] = counts
+            if pulse.steps and pulse.known(wire.WORKER) is None:
+                self.stall.record(pid, member.role.rank, pulse.steps, pulse.beats, now)
+                self._global_step = pulse.known(wire.GLOBAL_STEP)
+            self.stall.progress(now)
+        if cells[wire.SAVES]:
+            self._saves[pid] = cells[wire.SAVES]
+
+    def _bury(self, member: Member, now: float) -> None:
+        self.ledger.bury(member, now, is_root=member.pid == self.root)
+        if member.pid == self.root and self.status is None:
+            status = member.exit_status()
+            self.status = None if status is None else wire.shell_status(status)
+        self.stall.retire(member.pid)
+        self._counts.pop(member.pid, None)
+        self._saves[0] = self._saves.get(0, 0) + self._saves.pop(member.pid, 0)
+        member.close()
+
+    def pulses(self) -> list[Pulse]:
+        return [member.pulse for member in self.tree if member.pulse]
+
+    def look(self, *, thorough: bool = False) -> Snapshot:
+        snapshot = self._observer.look(self.clock.now(), thorough=thorough)
+        now = self.poll()
+        completed = {p.pid: p.recorder.completed for p in snapshot.processes if p.recorder}
+        if any(count != self._collectives.get(pid, count) for pid, count in completed.items()):
+            self.stall.progress(now)
+        self._collectives = completed
+        trainers = self.stall.trainers
+        processes = (
+            replace(p, stalled_s=now - trainers[p.pid].moved_at) if p.pid in trainers else p
+            for p in snapshot.processes
+        )
+        return replace(
+            snapshot,
+            processes=tuple(processes),
+            root=self.root,
+            terminal=self.setup.terminal,
+            whole_world=self._is_whole_world(),
+        )
+
+    def forget_stall(self) -> None:
+        self._observer.forget()
+        self._collectives = {}
+
+    def _is_whole_world(self) -> bool:
+        """Ranks that meet on this very machine, with no peer expected, have nowhere else to be."""
+
+        def is_loopback(address: str) -> bool:
+            with contextlib.suppress(ValueError):
+                return ipaddress.ip_address(address).is_loopback
+            return address == "localhost"
+
+        alone = self.setup.identity.peers_expected == 1
+        return alone and all(is_loopback(m.master) for m in self.tree if m.master)
+
+    def inside_settings(self) -> dict[str, Any]:
+        """What the job itself passed to watch() or the callback."""
+        active = (p for p in self.pulses() if p.cells[wire.ACTIVE] or p.cells[wire.IN_SCOPE])
+        return next(filter(None, (pulse.slot(wire.SETTINGS) for pulse in active)), {})
+
+    def evidence(self, snapshot: Snapshot | None = None) -> Evidence:
+        now, stall, identity = self.clock.now(), self.stall, self.setup.identity
+        phases = [phase for pulse in self.pulses() if (phase := pulse.slot(wire.PHASE))]
+        phase, phase_timeout = max(phases, key=lambda p: p[1] or float("inf"), default=(None, None))
+        errors = (pulse.slot(wire.LAST_ERROR) for pulse in self.pulses())
+        self._ranks |= {m.role.rank or 0 for m in self.tree if m.role.is_rank}
+        return Evidence(
+            node=identity.node,
+            peer=identity.peer,
+            command=self.setup.command,
+            at=now,
+            started=self._started,
+            progress=Progress(
+                stalled_s=stall.stalled_s(now),
+                stepped=stall.stepped_at is not None,
+                steps=stall.steps,
+                saves=sum(self._saves.values()),
+                global_step=self._global_step,
+                longest_pause_s=stall.longest_pause_s,
+                usual_gap_s=stall.usual_gap_s,
+                phase=phase,
+                phase_timeout=phase_timeout,
+                histories=tuple(
+                    StepHistory(pid, trainer.rank, trainer.history.items())
+                    for pid, trainer in stall.trainers.items()
+                ),
+            ),
+            snapshot=snapshot,
+            memory=self.memory.record(),
+            deaths=self.ledger.deaths(stall.stepped_at or 0.0),
+            errors=tuple({error["error"] for error in errors if error}),
+            ranks=tuple(sorted(self._ranks)),
+            peers_expected=identity.peers_expected,
+            status=self.status,
+        )

@@ -1,0 +1,17 @@
+"""What a supervisor is told when it starts."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from hangwatch.store import RunFolder
+from hangwatch.supervise.identity import Identity
+
+
+class Setup(NamedTuple):
+    command: str
+    settings: dict[str, Any]
+    identity: Identity
+    folder: RunFolder
+    terminal: str | None = None
+    earlier: tuple[str, ...] = ()  # the folders of earlier attempts at this command

@@ -1,0 +1,201 @@
+"""Follows a stall from the first look to a ruling, or until it clears."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+from hangwatch.capture.observer import with_native_frames
+from hangwatch.diagnose.hang import Hang, find_hang
+from hangwatch.diagnose.report import first_death
+from hangwatch.model import words
+from hangwatch.model.evidence import Evidence, Notice
+from hangwatch.model.report import Verdict
+from hangwatch.policy import Policy
+from hangwatch.supervise.decide import Ruling, rule
+from hangwatch.supervise.job import Job
+from hangwatch.supervise.looks import Looks
+from hangwatch.supervise.outlet import Outlet
+from hangwatch.supervise.peers import Peers
+
+_STALL, _STRAGGLER = "stall", "stuck trainer"
+_OVERDUE_S = 2.0
+
+
+class Finding(NamedTuple):
+    evidence: tuple[Evidence, ...]  # this supervisor's first
+    hang: Hang
+    ruling: Ruling
+
+    def verdict(self) -> Verdict:
+        """Where the survivors of a death hang, the verdict is the death."""
+        stalled = replace(self.hang.verdict, state=self.ruling.state)
+        death = first_death(self.evidence, hung=True)
+        if death is None:
+            return stalled
+        rest = f"the rest of the job hangs: {self.hang.verdict.summary}"
+        return replace(death, chain=(*death.chain, rest), stalled_s=stalled.stalled_s)
+
+
+class Stalls:
+    def __init__(self, job: Job, peers: Peers, outlet: Outlet) -> None:
+        self._job, self._peers, self._outlet = job, peers, outlet
+        self._looks = Looks()
+        self._since: tuple[float, int] | None = None  # which stall is being followed
+        self._announced: dict[str, tuple[Notice, float]] = {}
+        self._saved_at = -math.inf
+        self.latest: Finding | None = None
+        self.last_in_framework: Finding | None = None  # before torch's own timeout struck
+        self.is_suspect = False
+        self.is_judge = False  # `latest` covers every peer, and none of them moves
+        self.reported = False
+
+    def check(self, now: float, policy: Policy) -> Finding | None:
+        """Look if it is time. Returns a finding that calls for action."""
+        job, stall = self._job, self._job.stall
+        stalled_s, slowest_s = stall.stalled_s(now), stall.slowest_s(now)
+        if self._since not in (None, (stall.moved_at, job.clock.freezes)):
+            self.moved(now)
+        if (
+            self._since is None
+            and self._looks.following
+            and (slowest_s < _OVERDUE_S or stalled_s >= _OVERDUE_S)
+        ):
+            self._rest(slowest_s < _OVERDUE_S)
+        whole_job = self._since is not None or stalled_s >= min(_OVERDUE_S, slowest_s)
+        waited_s = stalled_s if whole_job else slowest_s
+        if not self._looks.is_due(now, waited_s, stall, policy):
+            return None
+        if not whole_job:
+            self._check_straggler(policy, slowest_s)
+            return None
+        self._since = stall.moved_at, job.clock.freezes
+        began = time.process_time()
+        finding = self._look(policy)
+        cost_s = time.process_time() - began
+        due_s = finding.ruling.due_s if finding and not self.reported else math.inf
+        self._looks.taken(
+            job.clock.now(), cost_s, stalled_s, due_s if due_s > 0 or self.is_judge else 2
+        )
+        if finding is None or not self.is_judge or self.reported:
+            return None
+        if finding.ruling.act:
+            return self._confirm(policy)
+        if finding.ruling.warn:
+            self._announce(_STALL, finding, f"no step for {words.duration(stalled_s)}")
+        return None
+
+    def _look(self, policy: Policy, *, thorough: bool = False) -> Finding | None:
+        job = self._job
+        own = job.evidence(job.look(thorough=thorough))
+        if self._since != (job.stall.moved_at, job.clock.freezes):
+            return None
+        finding = self._judge(own, policy)
+        if finding and finding.hang.prompt:
+            job.stall.excuse(own.at)
+            return None
+        if finding:
+            unusual = Looks.is_unusual(own.progress.stalled_s, job.stall) or finding.ruling.act
+            self.is_suspect = self._peers.stalled = (
+                self.is_suspect or unusual or finding.hang.closed
+            )
+            self.latest = finding
+            if finding.hang.framework_timed and not any(
+                d.is_rank and not d.outlived for d in own.deaths[-1:]
+            ):
+                self.last_in_framework = finding
+            if self.is_suspect and own.at - self._saved_at >= own.peers_expected / 200:
+                self._saved_at = own.at
+                self._outlet.save_evidence(own)
+        return finding
+
+    def _judge(self, own: Evidence, policy: Policy) -> Finding | None:
+        view = self._peers.view()
+        self.is_judge = view is not None and not view.someone_moves
+        evidence = (replace(own, warnings=self._outlet.warnings), *(view.others if view else ()))
+        hang = find_hang(evidence)
+        if hang is None:
+            return None
+        finding = Finding(evidence, hang, rule(hang, [one.progress for one in evidence], policy))
+        if hang.proven and view and view.someone_moves:
+            self._announce(_STRAGGLER, finding, "stuck, while others still step")
+        return finding
+
+    def _confirm(self, policy: Policy) -> Finding | None:
+        """Look once more, with every means, before anything is done."""
+        time.sleep(0.3)  # Work is measured between looks.
+        finding = self._look(policy, thorough=True)
+        if finding is None or not (self.is_judge and finding.ruling.act):
+            return None
+        own, root = finding.evidence[0], finding.hang.root
+        in_native_code = finding.hang.verdict.kind in ("fork-deadlock", "stall", "busy-loop")
+        if own.snapshot and root and root[0] == own.peer and in_native_code:
+            own = replace(own, snapshot=with_native_frames(own.snapshot, *root[1:]))
+            evidence = (own, *finding.evidence[1:])
+            finding = Finding(evidence, find_hang(evidence) or finding.hang, finding.ruling)
+        self._job.poll()
+        return (
+            finding if self._since == (self._job.stall.moved_at, self._job.clock.freezes) else None
+        )
+
+    def _check_straggler(self, policy: Policy, slowest_s: float) -> None:
+        """While any trainer still steps, a stuck one is only a warning."""
+        job, began = self._job, time.process_time()
+        own = job.evidence(job.look())
+        hang = find_hang([own], _OVERDUE_S)
+        ruling = rule(hang, [own.progress], policy) if hang else None
+        pending = ruling and _STRAGGLER not in self._announced
+        due_s = ruling.due_s if ruling and pending else math.inf
+        self._looks.taken(job.clock.now(), 5 * (time.process_time() - began), slowest_s, due_s)
+        if (
+            hang
+            and ruling
+            and (ruling.act or ruling.warn)
+            and ruling.state != "busy"
+            and not hang.awaits_stepper
+        ):
+            self._announce(
+                _STRAGGLER, Finding((own,), hang, ruling), "stuck, while others still step"
+            )
+
+    def _announce(self, key: str, finding: Finding, lead_in: str) -> None:
+        if key not in self._announced:
+            notice = _as_notice(finding.verdict(), lead_in)
+            self._announced[key] = (
+                notice,
+                finding.evidence[0].at - (finding.hang.verdict.stalled_s or 0),
+            )
+            self._outlet.warn((key, finding.evidence[0].at), notice, finding.evidence[0])
+
+    def mark_reported(self, verdict: Verdict) -> None:
+        """A verdict was given, and the job left running."""
+        self.reported = True
+        self._announced[_STALL] = _as_notice(verdict, "a stall"), self._job.stall.moved_at
+
+    def moved(self, now: float) -> None:
+        """The job has made progress, so whatever was said of this stall has cleared."""
+        if _STALL in self._announced:
+            notice, since = self._announced.pop(_STALL)
+            summary = f"the job went on after {words.duration(now - since)} ({notice.summary})"
+            self._outlet.clear(Notice(notice.kind, summary, notice.help, now))
+        if self.reported:
+            self._outlet.withdraw_report()
+        if self.is_suspect:
+            self._outlet.save_evidence(self._job.evidence())
+        self._since = self.latest = self.last_in_framework = None
+        self.is_suspect = self._peers.stalled = self.is_judge = self.reported = False
+        self._rest(all_step=False)
+
+    def _rest(self, all_step: bool) -> None:
+        self._looks.stop()
+        self._job.forget_stall()
+        if all_step:
+            self._announced.pop(_STRAGGLER, None)
+
+
+def _as_notice(verdict: Verdict, lead_in: str) -> Notice:
+    culprit = verdict.culprit
+    place = f", at {culprit.file}:{culprit.line}" if culprit.file else ""
+    return Notice(verdict.kind, f"{lead_in}: {verdict.summary}{place}", verdict.help)

@@ -1,0 +1,151 @@
+"""The heartbeat layout and the watchdog's protocol.
+
+Each watched process owns a pulse: an anonymous shared file that it writes and the supervisor
+reads. The pulse begins with 64-bit cells, and ends with fixed slots that hold JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import struct
+import time
+from collections.abc import Mapping
+from typing import Any
+
+SUPERVISOR_VARIABLE = "HANGWATCH_SUPERVISOR"
+TRACER_VARIABLE = "HANGWATCH_TRACER"
+PR_SET_PTRACER = 0x59616D61
+# The signals that a keeper passes on, and that a supervisor outlives.
+PASSED_ON = frozenset(
+    [
+        *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGALRM),
+        *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGURG, signal.SIGPWR),
+        *range(signal.SIGRTMIN, signal.SIGRTMIN + 16),
+    ]
+)
+
+PULSE_NAME = "hangwatch-pulse"
+LAYOUT = 0x68770001
+UNKNOWN = -1
+
+(
+    MAGIC,
+    STEPS,
+    BATCHES,
+    BEATS,
+    FETCHES,
+    SAVES,
+    STEPPER,  # ident of the thread that last stepped
+    WATCHDOG,  # kernel id of the watchdog thread
+    RANK,
+    WORLD,
+    JOINED,  # this very process joined the process group
+    WORKER,
+    EPOCH,
+    GLOBAL_STEP,
+    ENLISTED,  # it has called watch() or made the callback
+    ACTIVE,  # open watch() blocks and Trainer calls
+    IN_SCOPE,  # starting a Trainer call or exiting, which no hook announces
+    SAMPLES,
+    SAMPLES_SYNCING,
+    SAMPLES_LOADING,
+    PHASE_CHANGES,
+    INDEX_COUNT,  # size of the batch that this worker is loading
+    NOTE_COUNT,
+    HEADER_CELLS,
+) = range(24)
+UNKNOWN_AT_START = (RANK, WORLD, WORKER, EPOCH, GLOBAL_STEP)
+
+INDICES = 32
+MAX_INDICES = 32
+
+# A ring of (kind, pid, value), for what only the inside sees of other processes.
+NOTES = INDICES + MAX_INDICES
+MAX_NOTES = 128
+SENT_SIGNAL, CHILD_ENDED = 1, 2
+
+CELLS = NOTES + 3 * MAX_NOTES
+SLOT_BYTES = 1024
+ADDRESS, STAGE, PHASE, LAST_LINE, LAST_ERROR, SETTINGS, SLOTS = range(7)
+PULSE_BYTES = CELLS * 8 + SLOTS * SLOT_BYTES
+
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_FRAMES = 200
+
+
+def slot_range(slot: int) -> slice:
+    start = CELLS * 8 + slot * SLOT_BYTES
+    return slice(start, start + SLOT_BYTES)
+
+
+def new_address() -> str:
+    return f"hangwatch-{os.urandom(12).hex()}"
+
+
+def listen(address: str, backlog: int) -> socket.socket:
+    # An abstract socket needs no folder, so a full or hung file system cannot stop it.
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind("\0" + address)
+    listener.listen(backlog)
+    return listener
+
+
+def connect(address: str) -> socket.socket:
+    """Connect at once, or raise OSError."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.setblocking(False)
+        connection.connect("\0" + address)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def peer(connection: socket.socket) -> tuple[int, int]:
+    """The pid and user id at the other end, as the kernel vouches for them."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, uid, _ = struct.unpack("iII", credentials)
+    return pid, uid
+
+
+def send(connection: socket.socket, message: object, seconds: float) -> None:
+    connection.settimeout(seconds)
+    connection.sendall(json.dumps(message).encode() + b"\n", socket.MSG_NOSIGNAL)
+
+
+def receive(connection: socket.socket, seconds: float) -> Any:
+    """The one JSON line that this side of the connection carries."""
+    deadline, data = time.monotonic() + seconds, bytearray()
+    while not data.endswith(b"\n"):
+        connection.settimeout(max(0.001, deadline - time.monotonic()))
+        chunk = connection.recv(1 << 16)
+        data += chunk
+        if not chunk or len(data) > MAX_MESSAGE_BYTES:
+            raise ConnectionError("the message was cut short or too large")
+    return json.loads(data)
+
+
+def shell_status(wait_status: int) -> int:
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
+
+
+def declared_rank(environment: Mapping[str, str]) -> tuple[int, int]:
+    """The rank and world size that a launcher's variables declare, each UNKNOWN if none does."""
+
+    def number(*names: str) -> int:
+        values = (environment.get(name, "") for name in names)
+        return next((int(v) for v in values if v.isdecimal() and len(v) < 10), UNKNOWN)
+
+    rank, size = number("RANK"), number("WORLD_SIZE")
+    if rank == UNKNOWN and number("NODE_RANK", "GROUP_RANK") <= 0:
+        rank = number("LOCAL_RANK")
+    if rank == UNKNOWN and size == UNKNOWN:
+        tasks = number("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+        if tasks > 1:
+            return number("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"), tasks
+    return rank, size
