@@ -1,0 +1,159 @@
+"""Starts real jobs for the tests, and always cleans up after them."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+
+BIN = Path(sys.executable).parent
+HANGWATCH = str(BIN / "hangwatch")
+JOBS = Path(__file__).parent / "jobs"
+PATIENCE_S = 120
+_TAG = "TEST_JOB_TAG"
+
+
+def wait_until(condition, what="the condition", seconds=PATIENCE_S):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def hangwatch(*arguments, **options):
+    """Run a command that ends by itself."""
+    argv = [HANGWATCH, *map(str, arguments)]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE_S, **options)
+
+
+def marked_lines(source):
+    return {n for n, line in enumerate(source.splitlines(), 1) if "# culprit" in line}
+
+
+class Sandbox:
+    """A folder, and the processes started in it, which all carry a tag in their environment."""
+
+    def __init__(self, folder):
+        self.folder, self.port, self._tag = folder, free_port(), uuid.uuid4().hex
+        self._started = []
+        self.env = {
+            **{k: v for k, v in os.environ.items() if not k.startswith("HANGWATCH_")},
+            _TAG: self._tag,
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(self.port),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def write(self, source, name="train.py"):
+        path = self.folder / name
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    def torchrun(self, ranks=2):
+        address = ["--master-addr=127.0.0.1", f"--master-port={self.port}"]
+        return ["torchrun", f"--nproc-per-node={ranks}", *address, "train.py"]
+
+    def start(self, *argv, env=None, **options):
+        """Start any command, in a session of its own, with its output in a file."""
+        log = self.folder / f"output-{len(self._started)}"
+        with log.open("wb") as sink:
+            defaults = {
+                "cwd": self.folder,
+                "stdin": subprocess.DEVNULL,
+                "stdout": sink,
+                "stderr": sink,
+                "start_new_session": True,
+            }
+            # A test runner in the background ignores SIGINT, and its children would too.
+            argv = ["env", "--default-signal", *map(str, argv)]
+            popen = subprocess.Popen(argv, env=self.env | (env or {}), **defaults | options)
+        self._started.append(popen)
+        return Started(popen, log, self.folder / "out")
+
+    def run(self, source, *flags, command=("python", "train.py"), prefix=(), **options):
+        """Start `source` as train.py under `hangwatch run --out out`."""
+        self.write(source)
+        return self.start(*prefix, HANGWATCH, "run", "--out=out", *flags, "--", *command, **options)
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get(_TAG) == self._tag:
+                    found.append(process)
+        return found
+
+    def assert_nothing_left(self):
+        wait_until(lambda: not self.processes(), "the job's processes to be gone", 10)
+
+    def close(self):
+        while left := self.processes():
+            for process in left:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+        for popen in self._started:
+            popen.kill()
+            with popen:
+                pass
+
+
+class Started:
+    def __init__(self, popen, log, out):
+        self.popen, self.pid, self.out, self._log = popen, popen.pid, out, log
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, text):
+        def has_appeared():
+            ended = self.popen.poll() is not None
+            assert text in self.output or not ended, f"it ended without {text!r}:\n{self.output}"
+            return text in self.output
+
+        wait_until(has_appeared, repr(text))
+
+    def wait(self):
+        """The exit status."""
+        try:
+            return self.popen.wait(PATIENCE_S)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"it is still running:\n{self.output}") from None
+
+    def press_ctrl_c(self):
+        os.killpg(self.pid, signal.SIGINT)
+
+    def supervisor(self):
+        """Of `hangwatch run`: the keeper's child that is a fork of it."""
+        keeper = psutil.Process(self.pid)
+        return next(child for child in keeper.children() if child.name() == keeper.name())
+
+    def report(self):
+        done = hangwatch("report", self.out, "--format=json")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def verdict(self):
+        verdict = self.report()["verdict"]
+        assert verdict, f"there is no verdict:\n{self.output}"
+        return verdict
+
+
+def explanation(verdict):
+    return "\n".join([verdict["summary"], *verdict["chain"], verdict["help"]])
