@@ -86,7 +86,7 @@ class RunFolder:
         self.write_text(name, json.dumps(data, separators=(",", ":")))
 
     def write_text(self, name: str, text: str, *, only_first: bool = False) -> None:
-        """Readers see the whole file or none. With `only_first`, FileExistsError if there is one."""
+        """Readers see the whole file or none. With `only_first`, it replaces no file."""
         # The folder may have been deleted under a running job.
         os.makedirs(self.path, mode=0o700, exist_ok=True)
         os.makedirs(self.file("peers"), exist_ok=True)

@@ -57,11 +57,12 @@ def _introduce(job: Job, policy: Policy) -> Iterator[str]:
     parts = [f"{len(members)} process{'es' * (len(members) != 1)}"]
     parts += [words.ranks(ranks)] if ranks else []
     parts += [f"{workers} DataLoader worker{'s' * (workers != 1)}"] if workers else []
-    yield f"watching `{words.short_command(job.setup.command)}` (pid {job.root}): {', '.join(parts)}"
+    command = words.short_command(job.setup.command)
+    yield f"watching `{command}` (pid {job.root}): {', '.join(parts)}"
     steps = "steps come from its heartbeats" if job.pulses() else "steps are inferred from outside"
     action = "is only reported" if policy.on_stall == "report" else "ends the job"
     yield f"{steps}; a stall {action}; Ctrl-C detaches"
     if gap := job.inference.gap:
-        yield f"warning: cannot read the job's stacks: {gap.reason}. Verdicts will lack source lines"
+        yield f"warning: cannot read the job's stacks: {gap.reason}; verdicts will lack lines"
         if gap.remedy:
             yield f"help: {gap.remedy}"

@@ -82,7 +82,7 @@ def _conclude(evidence: list[Evidence]) -> Report:
         place = (
             f", at {verdict.culprit.file}:{verdict.culprit.line}" if verdict.culprit.file else ""
         )
-        outcome = f"making progress or looping, with no step in {_WATCH_S:.0f} s: {verdict.summary}{place}"
+        outcome = f"making progress, or looping: {verdict.summary}{place}"
         return build_report(evidence, None, outcome=outcome)
     outcome = f"it is left as it was; this was one look of {words.duration(_WATCH_S)}"
     return build_report(evidence, replace(verdict, stalled_s=None), hang, outcome)

@@ -15,7 +15,7 @@ from hangwatch.model.report import Culprit, Link, Verdict
 
 _MAX_LINKS = 10
 _EXIT_HELP = {
-    "thread": "tell the thread to stop (a sentinel or an Event) and join it, or start it with daemon=True",
+    "thread": "tell the thread to stop (a sentinel, an Event) and join it, or make it a daemon",
     "process": "tell the child to stop and join it, terminate it, or start it with daemon=True",
 }
 

@@ -126,7 +126,9 @@ def forecast(memory: Memory) -> Notice | None:
             summary = f"at this rate, memory runs out in about {words.duration(left_s)}"
             if growth:
                 who = f"{holder_name(growth.holder)} " if growth.holder else ""
-                summary += f"; {who}{growth.sentence.replace('grew', 'grows', 1) if growth.pattern == 'steady growth' else growth.sentence}"
+                goes_on = growth.pattern == "steady growth"
+                does = growth.sentence.replace("grew", "grows", 1) if goes_on else growth.sentence
+                summary += f"; {who}{does}"
             limit = f"the limit is {words.size(memory.limit)}, set by {memory.set_by}"
             help_ = f"{limit}; {growth.advice}" if growth else limit
             return Notice("memory-growth", summary, help_)

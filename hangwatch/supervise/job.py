@@ -52,7 +52,8 @@ class Job:
         """Sleep, but wake for a death, a new pulse, or a message on one of the sockets."""
         poller = select.poll()
         by_descriptor = {member.pidfd: member for member in self.tree if member.pidfd is not None}
-        for source in (*by_descriptor, *also, *filter(None, [self._listener])):
+        links = [link.fileno() for link in (*also, self._listener) if link]
+        for source in (*by_descriptor, *links):
             poller.register(source, select.POLLIN)
         for descriptor, _ in poller.poll(seconds * 1000):
             if member := by_descriptor.get(descriptor):
@@ -68,7 +69,7 @@ class Job:
         if scan or now - self._scanned_at >= _SCAN_S:
             everything = scan or now - self._refreshed_at >= _REFRESH_S
             for member in self.tree:
-                # Whatever has a pulse and a pidfd announces itself; the rest may exec or die unseen.
+                # One with a pulse and a pidfd announces itself; the rest may exec or die unseen.
                 if everything or member.pulse is None or member.pidfd is None:
                     self.tree.refresh(member)
             self.tree.discover()

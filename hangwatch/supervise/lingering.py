@@ -59,8 +59,8 @@ class Lingering:
             self._told.add(member)
             self._say(
                 f"waiting up to {words.duration(self._limit_s)} for "
-                f"`{words.short_command(member.command)}` (pid {member.pid}), which {claims[member]}"
-                "; Ctrl-C ends it now"
+                f"`{words.short_command(member.command)}` (pid {member.pid}), which "
+                f"{claims[member]}; Ctrl-C ends it now"
             )
         return True
 

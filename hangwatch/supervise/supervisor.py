@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hangwatch import wire
+from hangwatch.capture.roles import LAUNCHER
 from hangwatch.capture.tree import Member
 from hangwatch.diagnose import deaths
 from hangwatch.diagnose.hang import Hang, find_hang
@@ -196,7 +197,10 @@ class Supervisor:
         if plan.requeue:
             excluded = slurm.node_to_exclude(verdict) if policy.exclude_node else None
             slurm.requeue(excluded, self.outlet.console.say)
-        return self._carry_out(plan.decision, running)
+        ending = self._carry_out(plan.decision, running)
+        if running:  # The job's last words may have pushed the verdict off the screen.
+            self.outlet.console.say(f"ended the job ({verdict.kind}); the report is above")
+        return ending
 
     def _obey(self, decision: Decision, running: bool) -> Outcome:
         self.outlet.keeps_folder = True
@@ -225,9 +229,9 @@ class Supervisor:
         self._decided_at = self._decided_at or now
         if (self._job.stall.stepped_at or 0) > self._decided_at:
             self._outlived = decision
-        elif latest and (not decision.is_death or latest.hang.framework_timed):
-            if self.policy.on_stall != "report":
-                return self._obey(decision, running=True)
+        elif latest and self.policy.on_stall != "report":
+            concerns_us = not decision.is_death or latest.hang.framework_timed
+            return self._obey(decision, running=True) if concerns_us else None
         return None
 
     def _on_signal(self, number: int) -> Outcome | None:
@@ -372,6 +376,8 @@ class Supervisor:
             return signal.SIGINT in self._signals
 
         def send(member: Member, number: int) -> None:
+            if exit_status is not None and LAUNCHER.match(member.command):
+                number = signal.SIGKILL  # It would signal its ranks again, and print a traceback.
             job.ledger.note_signal(member.pid, number, job.clock.now())
             host.send(member, number, exit_status)
 

@@ -61,7 +61,7 @@ class Vitals:
         first = (recent if len(recent) > 1 else points[-2:] or [(now, 0)])[0]
         history = self._samples[member.pid]
         history.append(tuple(pulse.cells[cell] if pulse else 0 for cell in _SAMPLE_CELLS))
-        phase = pulse and (pulse.slot(wire.PHASE) or [pulse.slot(wire.STAGE)])[0]
+        phase = (pulse.slot(wire.PHASE) or [pulse.slot(wire.STAGE)])[0] if pulse else None
         usage = self._job.memory.by_pid
         samples, syncing, loading = (b - a for a, b in zip(history[0], history[-1], strict=True))
         return RankStatus(

@@ -70,4 +70,4 @@ _start()
 # The import system looks this name up again once we return. If the job has no sitecustomize,
 # site expects the ImportError.
 _self = sys.modules.pop("sitecustomize")
-import sitecustomize  # noqa: E402, F401
+__import__("sitecustomize")
