@@ -144,6 +144,10 @@ class Started:
         keeper = psutil.Process(self.pid)
         return next(child for child in keeper.children() if child.name() == keeper.name())
 
+    def status(self):
+        """The supervisor's latest status record, if it has written one."""
+        return next((json.loads(p.read_text()) for p in self.out.rglob("*.status.json")), None)
+
     def report(self):
         done = hangwatch("report", self.out, "--format=json")
         assert done.returncode == 0, done.stderr

@@ -17,6 +17,7 @@ _RUNNABLE_SHARE = 0.5
 _CHILDREN_SHARE = 0.10  # a poll loop that starts a small program each time stays below this
 _BYTES_PER_S = 8192
 _ANSWERS_PER_LOOK = 3
+_START_UP = Counters(cpu_s=0.01, io_bytes=64 << 10, major_faults=20)  # of even `sleep`; no work
 
 
 class Pace(NamedTuple):
@@ -73,8 +74,8 @@ class Activity:
         )
         paces, seconds = {}, now - before.at
         for tid, task in view.tasks.items():
-            seen = before.threads.get(tid) or _Seen(Counters(), first_at, now, now)
-            change = Counters(*(a - b for a, b in zip(task.counters, seen.counters, strict=True)))  # type: ignore[arg-type]
+            seen = before.threads.get(tid) or _Seen(_START_UP, first_at, now, now)
+            change = task.counters.since(seen.counters)
             if change.wakeups or change.cpu_s or task.state == "R":
                 seen.woke_at = now
                 if seconds <= 0 or _worked(task, change, seconds, before, after):

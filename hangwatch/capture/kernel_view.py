@@ -18,6 +18,9 @@ class Counters(NamedTuple):
     io_bytes: int = 0
     major_faults: int = 0
 
+    def since(self, earlier: Counters) -> Counters:
+        return self._make(max(0, now - then) for now, then in zip(self, earlier, strict=True))
+
 
 class Task(NamedTuple):
     name: str

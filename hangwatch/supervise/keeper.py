@@ -24,6 +24,7 @@ from hangwatch.supervise.identity import identify, open_folder
 from hangwatch.supervise.witness import Witness
 
 _PR_SET_CHILD_SUBREAPER = 36
+_SI_KERNEL = 0x80
 _PATIENCE_S = 60.0  # for a supervisor that says nothing after the job has ended
 _prctl = ctypes.CDLL(None).prctl
 
@@ -41,7 +42,7 @@ class _Keeper:
     def __init__(self, command: Sequence[str], settings: dict[str, Any]) -> None:
         self.command, self.settings = command, settings
         self.ignored = {n for n in signal.valid_signals() if signal.getsignal(n) == signal.SIG_IGN}
-        self.awaited = (wire.PASSED_ON - self.ignored) | {signal.SIGCHLD}
+        self.awaited = (wire.PASSED_ON - self.ignored) | {signal.SIGCHLD, signal.SIGALRM}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self.awaited)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -141,9 +142,12 @@ class _Attempt:
     def _is_over(self) -> bool:
         return self._status is not None or self._interrupted
 
-    def _wait(self, seconds: float = 1.0) -> None:
-        received = signal.sigtimedwait(self._keeper.awaited, seconds)
-        if received and received.si_signo != signal.SIGCHLD:
+    def _wait(self) -> None:
+        # Not sigtimedwait: after Ctrl-Z and fg it can return a signal that was never sent.
+        signal.setitimer(signal.ITIMER_REAL, 1.0 if self._status is None else 0.1)
+        received = signal.sigwaitinfo(self._keeper.awaited)
+        is_tick = received.si_signo == signal.SIGALRM and received.si_code == _SI_KERNEL
+        if not is_tick and received.si_signo != signal.SIGCHLD:
             self._pass_on(received)
         self._listen()
         self._reap()
@@ -161,7 +165,7 @@ class _Attempt:
         if self._status is None:
             # A job that has left our process group misses what the group gets, bar SLURM's.
             apart = os.getpgid(self._job) != os.getpgrp()
-            by_slurm = "SLURM_STEP_ID" in os.environ and received.si_pid != 0
+            by_slurm = "SLURM_STEP_ID" in os.environ and received.si_code != _SI_KERNEL
             if not sent_to_all or (apart and not by_slurm):
                 os.kill(self._job, number)
 
@@ -209,7 +213,7 @@ class _Attempt:
     def _await_supervisor(self) -> None:
         deadline = time.monotonic() + 1  # A thread on a hung file system may keep it forever.
         while self._supervisor and time.monotonic() < deadline:
-            signal.sigtimedwait({signal.SIGCHLD}, 0.05)
+            time.sleep(0.002)
             self._reap()
         self._reap()
 
@@ -219,7 +223,7 @@ class _Attempt:
 
         def hurried() -> bool:
             self._reap()
-            return signal.sigtimedwait({signal.SIGINT}, 0) is not None
+            return signal.SIGINT in signal.sigpending()
 
         self._keeper.witness.stop()
         tree = Tree(keeper=os.getpid())

@@ -21,7 +21,7 @@ class _Reading(NamedTuple):
     at: float
     positions: dict[str, int]  # in the files that it writes
     written: int
-    moved: int  # bytes read, written, or sent over TCP
+    sent: int  # over TCP
     cpu_s: float
 
 
@@ -76,9 +76,7 @@ def _read(member: Member, known: dict[str, sockets.Socket], now: float) -> _Read
             if d.writes and d.is_data_file and not _LOG.search(d.target)
         },
         written,
-        written
-        + counts.get("rchar", 0)
-        + sum(known[d.target].sent << 10 for d in opened if d.target in known),
+        sum(known[d.target].sent for d in opened if d.target in known),
         stat.user_s + stat.system_s + stat.children_s,
     )
 
@@ -93,7 +91,9 @@ def _claim(
         )
         if is_new or position > before.positions.get(file, position) or member.stat.state == "D":
             return f"is still writing {file}"
-    if clean_exit and after.moved - before.moved > 8192 * seconds:
+    if clean_exit and (
+        after.sent - before.sent > 256 or after.written - before.written > 8192 * seconds
+    ):
         return "is still moving data"
     if clean_exit and after.cpu_s - before.cpu_s > 0.15 * seconds and waited_s < _COMPUTING_S:
         return "is still working"

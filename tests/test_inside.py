@@ -1,0 +1,150 @@
+"""What hangwatch does in the job, and what it leaves as it was."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from harness import HANGWATCH
+
+OBSERVES_ITSELF = """
+    import json, signal, sys, threading
+    IMPORT
+    import sitecustomize
+    print(json.dumps([
+        sys.path,
+        sitecustomize.MINE,
+        [getattr(finder, "__name__", type(finder).__name__) for finder in sys.meta_path][SKIP:],
+        [str(signal.getsignal(number)) for number in range(1, 32)],
+        sorted(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
+        [thread.name for thread in threading.enumerate()],
+        repr(threading.Lock),
+    ]))
+"""
+
+
+def bare_and_watched(sandbox, source, **options):
+    sandbox.write(source)
+    jobs = [
+        sandbox.start(*via, "python", "train.py", **options) for via in ([], [HANGWATCH, "run"])
+    ]
+    assert [job.wait() for job in jobs] == [0, 0], jobs[1].output
+    return [json.loads(job.output.splitlines()[-1]) for job in jobs]
+
+
+@pytest.mark.parametrize(
+    "statement, skip",
+    [
+        ("import hangwatch; hangwatch.beat()", "-3"),
+        pytest.param("import torch", "0", marks=pytest.mark.torch),
+    ],
+)
+def test_the_jobs_python_stays_as_it_was(sandbox, statement, skip):
+    (sandbox.folder / "site").mkdir()
+    sandbox.write("MINE = 'the job has its own'", "site/sitecustomize.py")
+    source = OBSERVES_ITSELF.replace("IMPORT", statement).replace("SKIP", skip)
+    bare, watched = bare_and_watched(sandbox, source, env={"PYTHONPATH": "site"})
+    assert watched == bare
+
+
+def test_it_sleeps_in_a_process_that_neither_beats_nor_imports_torch(sandbox):
+    source = "import os; print(len(os.listdir('/proc/self/task')))"
+    assert bare_and_watched(sandbox, source) == [1, 1]
+
+
+def test_the_api_is_harmless_when_nobody_watches(tmp_path):
+    source = (
+        "import hangwatch, os, sys\n"
+        "with hangwatch.phase('load', timeout='5m'): hangwatch.beat()\n"
+        "print('torch' in sys.modules, len(os.listdir('/proc/self/task')), os.listdir())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", source], cwd=tmp_path, text=True)
+    assert output == "False 1 []\n"
+
+
+def test_a_look_keeps_no_deleted_object_alive(sandbox):
+    source = """
+        import glob, hangwatch, time, weakref
+        class Big: pass
+        def train():
+            big = Big()
+            alive = weakref.ref(big)
+            hangwatch.beat()
+            while not glob.glob("out/*/peers/*.evidence.json"):
+                time.sleep(0.05)
+            del big
+            print("freed" if alive() is None else "pinned")
+        train()
+    """
+    job = sandbox.run(source)
+    assert (job.wait(), job.output) == (0, "freed\n")
+
+
+def test_a_daemon_may_close_and_reuse_every_descriptor(sandbox):
+    source = """
+        import hangwatch, os, socket, time
+        hangwatch.beat()
+        os.closerange(3, 100)
+        servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(10)]
+        clients = [socket.create_connection(server.getsockname()) for server in servers]
+        if os.fork() == 0:
+            while len(os.listdir(f"/proc/{os.getppid()}/task")) > 1:
+                time.sleep(0.05)
+            print("accepted", len([server.accept() for server in servers]))
+            os._exit(0)
+        os.wait()
+    """
+    job = sandbox.run(source)
+    assert (job.wait(), job.output) == (0, "accepted 10\n")
+
+
+@pytest.mark.torch
+def test_compiled_graphs_stay_as_they_were_and_compiled_steps_count(sandbox):
+    source = """
+        import json, time, torch
+        from torch._dynamo.utils import counters
+        graphs = []
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.Adam(model.parameters())
+        @torch.compile(backend=lambda graph, _: graphs.append(graph.code) or graph)
+        def step(x):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+        for _ in range(20):
+            step(torch.ones(2))
+            time.sleep(0.1)
+        print(json.dumps([graphs, sum(counters["graph_break"].values())]))
+    """
+    sandbox.write(source)
+    bare, watched = sandbox.start("python", "train.py"), sandbox.run(source)
+    assert (bare.wait(), watched.wait()) == (0, 0)
+    assert watched.output.splitlines()[-1] == bare.output.splitlines()[-1]
+    (history,) = watched.report()["steps"][0]["histories"]
+    assert history["points"][-1][1] >= 2
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("start_method", ["fork", "spawn", "forkserver"])
+def test_a_stuck_worker_is_named_with_its_indices(sandbox, start_method):
+    source = f"""
+        import time, torch
+        class Rows:
+            def __len__(self):
+                return 64
+            def __getitem__(self, index):
+                if index == 13:
+                    time.sleep(600)
+                return index
+        if __name__ == "__main__":
+            loader = torch.utils.data.DataLoader(
+                Rows(), 4, num_workers=2, multiprocessing_context="{start_method}"
+            )
+            list(loader)
+    """
+    job = sandbox.run(source, "--timeout=2", "--grace=1", env={"RANK": "5", "WORLD_SIZE": "1"})
+    assert job.wait() == 124
+    verdict = job.verdict()
+    culprit = [verdict["culprit"][key] for key in ("rank", "worker", "line", "indices")]
+    assert (verdict["kind"], culprit) == ("stall", [5, 1, 8, [12, 13, 14, 15]])
+    sandbox.assert_nothing_left()

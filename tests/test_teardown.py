@@ -1,0 +1,156 @@
+"""Nothing is left behind, and nothing that deserves more time is cut short."""
+
+import os
+import signal
+
+import psutil
+from harness import wait_until
+
+STUBBORN_FAMILY = """
+    import hangwatch, os, signal, subprocess, time
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    subprocess.Popen(["sleep", "600"]).send_signal(signal.SIGSTOP)
+    subprocess.run(["setsid", "sh", "-c", "(sleep 600 &) &"])
+    subprocess.Popen(["sh", "-c", "while :; do sleep 600 & sleep 0.3; done"])
+    hangwatch.beat()
+    print("ready")
+"""
+STEPS = """
+    while True:
+        hangwatch.beat()
+        time.sleep(0.05)
+"""
+
+
+def test_after_a_stall(sandbox):
+    neighbour = sandbox.start("sleep", "600")
+    job = sandbox.run(STUBBORN_FAMILY + "    time.sleep(600)", "--timeout=1", "--grace=0.5")
+    assert job.wait() == 124
+    assert [process.pid for process in sandbox.processes()] == [neighbour.pid]
+
+
+def test_after_the_jobs_own_end(sandbox):
+    job = sandbox.run(STUBBORN_FAMILY, "--grace=0.5")
+    assert job.wait() == 0
+    assert sandbox.processes() == []
+
+
+def test_after_ctrl_c_which_saves_a_snapshot(sandbox):
+    job = sandbox.run(STUBBORN_FAMILY + STEPS, "--grace=0.5")
+    job.wait_for("ready")
+    job.press_ctrl_c()
+    assert job.wait() == 130
+    assert sandbox.processes() == []
+    report = job.report()
+    assert report["verdict"] is None
+    assert any("train.py" in line["frame"] for s in report["stacks"] for line in s["lines"])
+
+
+def test_a_second_ctrl_c_kills_at_once(sandbox):
+    job = sandbox.run(STUBBORN_FAMILY + STEPS, "--grace=1h")
+    job.wait_for("ready")
+    job.press_ctrl_c()
+    job.wait_for("interrupted")
+    job.press_ctrl_c()
+    assert job.wait() == 130
+    assert sandbox.processes() == []
+
+
+def test_killing_the_keeper_ends_the_job(sandbox):
+    job = sandbox.run(STUBBORN_FAMILY + STEPS)
+    job.wait_for("ready")
+    os.kill(job.pid, signal.SIGKILL)
+    sandbox.assert_nothing_left()
+
+
+def test_killing_the_whole_group_ends_those_outside_it(sandbox):
+    job = sandbox.run(STUBBORN_FAMILY + STEPS)
+    job.wait_for("ready")
+    os.killpg(job.pid, signal.SIGKILL)
+    sandbox.assert_nothing_left()
+
+
+def test_a_checkpoint_being_written_is_waited_for(sandbox):
+    source = """
+        import signal, time
+        def save(*_):
+            with open("last.ckpt", "wb", buffering=0) as file:
+                for _ in range(40):
+                    file.write(bytes(1000))
+                    time.sleep(0.1)
+            raise SystemExit
+        signal.signal(signal.SIGINT, save)
+        print("ready")
+        time.sleep(600)
+    """
+    job = sandbox.run(source, "--grace=1")
+    job.wait_for("ready")
+    job.press_ctrl_c()
+    assert job.wait() == 130
+    assert (sandbox.folder / "last.ckpt").stat().st_size == 40_000
+    assert "is still writing" in job.output
+
+
+def test_the_wait_for_a_writer_is_bounded(sandbox):
+    writer = "exec 3>endless.bin; while :; do echo more >&3; sleep 0.05; done"
+    job = sandbox.run("", "--grace=1", "--linger=1", command=["sh", "-c", f"({writer}) &"])
+    assert job.wait() == 0
+    assert "waiting up to 1 s" in job.output and sandbox.processes() == []
+
+
+def test_an_uploader_may_finish_after_a_clean_exit(sandbox):
+    source = """
+        import os, socket, time
+        server = socket.create_server(("127.0.0.1", 0))
+        link = socket.create_connection(server.getsockname())
+        if os.fork() == 0:
+            for _ in range(40):
+                link.send(bytes(500))
+                time.sleep(0.1)
+            open("uploaded", "w").close()
+    """
+    job = sandbox.run(source, "--grace=1")
+    assert job.wait() == 0
+    assert (sandbox.folder / "uploaded").exists() and "still moving data" in job.output
+
+
+def test_training_that_a_script_left_in_the_background_goes_on(sandbox):
+    source = """
+        import hangwatch, time
+        for _ in range(100):
+            hangwatch.beat()
+            time.sleep(0.05)
+        open("finished", "w").close()
+    """
+    job = sandbox.run(source, "--grace=3", "--linger=0", command=["sh", "-c", "python train.py &"])
+    assert job.wait() == 0
+    assert (sandbox.folder / "finished").exists()
+
+
+def test_keep_spares_a_daemon_but_not_the_script_that_names_it(sandbox):
+    command = ["sh", "-c", "sleep 601 & sleep 602 & python train.py"]
+    source = "import hangwatch, time\nhangwatch.beat()\ntime.sleep(600)"
+    job = sandbox.run(source, "--timeout=1", "--grace=0.5", "--keep=sleep 601", command=command)
+    assert job.wait() == 124
+    assert [process.cmdline() for process in sandbox.processes()] == [["sleep", "601"]]
+
+
+def test_a_job_that_is_suspended_is_not_stalled(sandbox):
+    source = """
+        import hangwatch, os, time
+        print("ready", os.getpid())
+        while not os.path.exists("done"):
+            hangwatch.beat()
+            time.sleep(0.05)
+    """
+    job = sandbox.run(source, "--timeout=1")
+    job.wait_for("ready")
+    trainer = psutil.Process(int(job.output.split()[1]))
+    trainer.suspend()
+    paused_at = wait_until(lambda: (s := job.status()) and s["state"] == "paused" and s["at"])
+    wait_until(lambda: job.status()["at"] > paused_at + 3, "three timeouts to pass")
+    trainer.resume()
+    (sandbox.folder / "done").touch()
+    assert job.wait() == 0
