@@ -1,0 +1,202 @@
+"""`hangwatch doctor`: tries each thing that hangwatch relies on."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from hangwatch import wire
+from hangwatch.capture import cgroup, deadline, gpu, pyspy
+from hangwatch.cli.output import write
+from hangwatch.model import words
+from hangwatch.model.snapshot import Gap
+from hangwatch.render.plain import printable
+
+_SMALL_SHM = 1 << 30
+_IMPORT_S = 120.0
+_SLURM_S = 15.0
+_TARGET = f"""\
+import ctypes, os, sys
+if sys.argv[1:]:
+    ctypes.CDLL(None).prctl({wire.PR_SET_PTRACER}, ctypes.c_ulong(os.getppid()), 0, 0, 0)
+print(flush=True)
+sys.stdin.read()
+"""
+_RECORDERS = """\
+import torch
+c10d = getattr(torch._C, "_distributed_c10d", None)
+dumps = {"gloo": "_dump_fr_trace_json", "NCCL": "_dump_nccl_trace_json"}
+print(torch.__version__, *(name for name, dump in dumps.items() if hasattr(c10d, dump)))
+"""
+_NO_OUTSIDE_STACKS = (
+    "source lines under `attach` and `dump`, native frames, and the stack of a thread that holds "
+    "the GIL; `run` and the callback use the job's own stacks"
+)
+_NO_RECORDER = "sequence numbers and shapes; collectives are told apart by their stacks alone"
+
+
+class Result(NamedTuple):
+    state: str  # ok, limited, missing, or absent where that is no fault
+    found: str
+    lost: str | None = None
+    remedy: str | None = None
+
+
+def main(_: argparse.Namespace) -> int:
+    checks: dict[str, Callable[[], Result]] = {
+        "py-spy": _py_spy,
+        "ptrace": _ptrace,
+        "cgroup": _cgroup,
+        "/dev/shm": _shared_memory,
+        "Flight Recorder": _recorder,
+        "nvidia-smi": _gpus,
+        "SLURM": _slurm,
+    }
+    for name, check in checks.items():
+        try:
+            result = check()
+        except OSError as error:
+            result = Result("missing", f"the check failed: {error}")
+        write("".join(f"{line}\n" for line in _lines(name, result)))
+    return 0
+
+
+def _lines(name: str, result: Result) -> Iterator[str]:
+    head = f"{result.state:<9}{name:<17}"
+    parts = {head: result.found, f"{'':9}lost: ": result.lost, f"{'':9}help: ": result.remedy}
+    for label, text in parts.items():
+        yield from textwrap.wrap(
+            printable(text or ""),
+            100,
+            initial_indent=label,
+            subsequent_indent=" " * len(label),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+
+@contextlib.contextmanager
+def _target(*, admits_us: bool) -> Iterator[int]:
+    """An idle Python process. It is py-spy's sibling, so Yama treats it as it would a job."""
+    argv = [sys.executable, "-I", "-c", _TARGET, *(["admit"] if admits_us else [])]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        child.stdout.readline()
+        yield child.pid
+
+
+def _py_spy() -> Result:
+    program = pyspy.program()
+    if program is None:
+        return Result("missing", "not installed", _NO_OUTSIDE_STACKS, "pip install py-spy")
+    with _target(admits_us=True) as pid:
+        stacks = pyspy.dump(pid)
+    if not isinstance(stacks, Gap):
+        return Result("ok", f"{program} read the stacks of a test process")
+    if stacks.remedy == pyspy.ptrace_remedy():
+        return Result("limited", f"{program} starts, but ptrace is denied")
+    remedy = "pip install --upgrade py-spy; it cannot read free-threaded builds of Python"
+    return Result("missing", f"{program} fails: {stacks.reason}", _NO_OUTSIDE_STACKS, remedy)
+
+
+def _ptrace() -> Result:
+    def is_denied(admits_us: bool) -> bool:
+        with _target(admits_us=admits_us) as pid:
+            stacks = pyspy.dump(pid)
+            if isinstance(stacks, Gap) and stacks.remedy == pyspy.ptrace_remedy():
+                return True
+            # This needs the same right, and tells even where py-spy is broken.
+            return deadline.run(["cat", f"/proc/{pid}/syscall"], 5).returncode != 0
+
+    if not is_denied(admits_us=False):
+        return Result("ok", "your processes can be read from outside")
+    if not is_denied(admits_us=True):
+        found = "only jobs under `hangwatch run` or the callback can be read"
+        return Result("limited", found, "stacks under `attach` and `dump`", pyspy.ptrace_remedy())
+    return Result("missing", "denied", _NO_OUTSIDE_STACKS, pyspy.ptrace_remedy())
+
+
+def _cgroup() -> Result:
+    limit = cgroup.find_limit(os.getpid())
+    found = f"the memory limit is {words.size(limit.size)}, set by {limit.set_by}"
+    if limit.own_folder:
+        return Result("ok", found)
+    return Result(
+        "limited",
+        f"no memory cgroup is in sight; {found}",
+        "a limit below the machine's RAM goes unseen, and OOM kills are counted machine-wide",
+        "in a container, mount /sys/fs/cgroup; read-only is enough",
+    )
+
+
+def _shared_memory() -> Result:
+    space = shutil.disk_usage("/dev/shm")
+    found = f"{words.size(space.free)} free of {words.size(space.total)}"
+    if space.free >= _SMALL_SHM:
+        return Result("ok", found)
+    remedy = (
+        "docker run --shm-size=8g, or a memory emptyDir at /dev/shm in Kubernetes"
+        if space.total < _SMALL_SHM
+        else "remove what dead jobs left in /dev/shm; `hangwatch clean` lists their processes"
+    )
+    lost = "nothing of hangwatch's, but DataLoader workers pass their batches through it"
+    return Result("limited", found, lost, remedy)
+
+
+def _recorder() -> Result:
+    if importlib.util.find_spec("torch") is None:
+        remedy = "nothing, if the job has an environment of its own; that torch is what counts"
+        return Result("absent", "torch is not installed beside hangwatch", None, remedy)
+    done = deadline.run([sys.executable, "-c", _RECORDERS], _IMPORT_S)
+    if done.returncode:
+        return Result("missing", f"torch cannot be imported: {_last_line(done.stderr)}")
+    version, *backends = _last_line(done.stdout).split()
+    if not backends:
+        remedy = "upgrade torch: to 2.5 for NCCL, to 2.8 for gloo"
+        return Result("missing", f"torch {version} has none", _NO_RECORDER, remedy)
+    for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"):
+        if os.environ.get(name) == "0":
+            return Result("limited", f"{name}=0 turns it off", _NO_RECORDER, f"unset {name}")
+    return Result("ok", f"torch {version} records collectives on {' and '.join(backends)}")
+
+
+def _gpus() -> Result:
+    program, lost = shutil.which("nvidia-smi"), "GPU use in reports, and GPU memory in `clean`"
+    if program is None:
+        return Result("absent", "not on the PATH", lost)
+    count = len(gpu.rows(gpu.query(program, "--query-gpu=uuid,utilization.gpu"), 2))
+    if not count:
+        return Result("missing", "it lists no GPU", lost, "run nvidia-smi to see why")
+    return Result("ok", f"it lists {count} GPU{'s' * (count > 1)}")
+
+
+def _slurm() -> Result:
+    lost = "--on-stall requeue, which then only ends the job, and `dump --job`"
+    if shutil.which("scontrol") is None:
+        if "SLURM_JOB_ID" not in os.environ:
+            return Result("absent", "scontrol is not on the PATH", lost)
+        remedy = "put SLURM's commands on the PATH; in a container, mount them and munge's socket"
+        return Result("missing", "this is a SLURM job, but it has no scontrol", lost, remedy)
+    done = deadline.run(["scontrol", "show", "config"], _SLURM_S)
+    if done.returncode:
+        found = f"scontrol says: {_last_line(done.stderr)}"
+        return Result("missing", found, lost, "check SLURM_CONF, and `scontrol ping`")
+    config = dict(re.findall(r"^(\w+) += (.*)$", done.stdout, re.MULTILINE))
+    found = f"version {config.get('SLURM_VERSION')}, KillWait {config.get('KillWait')}"
+    if config.get("JobRequeue", "").lower() in ("0", "no"):
+        lost = "--on-stall requeue, since jobs here cannot be requeued by default"
+        return Result("limited", found, lost, "add #SBATCH --requeue to the batch script")
+    return Result("ok", found)
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2][:200]

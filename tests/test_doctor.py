@@ -1,0 +1,94 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+from harness import BIN, HANGWATCH, hangwatch
+
+CHECKS = ["py-spy", "ptrace", "cgroup", "/dev/shm", "Flight Recorder", "nvidia-smi", "SLURM"]
+
+
+@pytest.fixture
+def env(tmp_path):
+    """Without SLURM's commands, and with a torch that has no recorder and imports at once."""
+    (tmp_path / "cat").symlink_to(shutil.which("cat"))
+    (tmp_path / "torch.py").write_text("__version__ = '2.1.0'\n_C = None\n")
+    return {"PATH": f"{BIN}:{tmp_path}", "PYTHONPATH": str(tmp_path)}
+
+
+def sections(done):
+    assert (done.returncode, done.stderr) == (0, "")
+    blocks = re.split(r"\n(?=\S)", done.stdout.strip())
+    return {block[9:26].strip(): " ".join(block.split()) for block in blocks}
+
+
+def test_it_covers_every_check_and_says_what_is_lost(env):
+    found = sections(hangwatch("doctor", env=env))
+
+    assert list(found) == CHECKS
+    assert found["Flight Recorder"].startswith("missing Flight Recorder torch 2.1.0 has none")
+    assert "help: upgrade torch" in found["Flight Recorder"]
+    assert found["SLURM"].startswith("absent")
+    assert "lost: --on-stall requeue" in found["SLURM"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root is sure to be allowed ptrace")
+def test_a_working_py_spy_is_ok(env):
+    found = sections(hangwatch("doctor", env=env))
+
+    assert found["py-spy"].startswith("ok")
+    assert found["ptrace"].startswith("ok")
+
+
+@pytest.mark.parametrize(
+    ("program", "remedy"),
+    [("no-such-program", "pip install py-spy"), ("/bin/false", "pip install --upgrade py-spy")],
+)
+def test_a_missing_or_broken_py_spy_gets_its_remedy(env, program, remedy):
+    found = sections(hangwatch("doctor", env=env | {"HANGWATCH_PY_SPY": program}))
+
+    assert found["py-spy"].startswith("missing")
+    assert f"help: {remedy}" in found["py-spy"]
+
+
+def test_denied_ptrace_is_not_blamed_on_py_spy(env, tmp_path):
+    refused = tmp_path / "refused"
+    refused.write_text("#!/bin/sh\necho 'Permission Denied' >&2\nexit 1\n")
+    refused.chmod(0o755)
+
+    found = sections(hangwatch("doctor", env=env | {"HANGWATCH_PY_SPY": str(refused)}))
+
+    assert "pip install" not in found["py-spy"]
+    assert found["ptrace"].startswith("missing ptrace denied")
+    assert "`hangwatch run`" in found["ptrace"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount")
+def test_a_containers_small_shm_and_hidden_cgroup_are_found(env):
+    mounts = "mount -t tmpfs -o size=64m none /dev/shm && mount -t tmpfs none /sys/fs/cgroup"
+    inner = ["env", "-i", *(f"{name}={value}" for name, value in env.items()), HANGWATCH, "doctor"]
+    argv = ["unshare", "--mount", "sh", "-c", f'{mounts} && exec "$@"', "-", *inner]
+
+    found = sections(subprocess.run(argv, capture_output=True, text=True))
+
+    assert found["/dev/shm"].startswith("limited /dev/shm 64 MB free of 64 MB")
+    assert "--shm-size" in found["/dev/shm"]
+    assert found["cgroup"].startswith("limited")
+
+
+@pytest.mark.torch
+def test_torch_is_checked_in_another_process(env):
+    source = (
+        "import sys, hangwatch.cli\n"
+        "hangwatch.cli.main(['doctor'])\n"
+        "assert 'torch' not in sys.modules"
+    )
+    argv = [sys.executable, "-c", source]
+
+    found = sections(
+        subprocess.run(argv, capture_output=True, text=True, env={"PATH": env["PATH"]})
+    )
+
+    assert re.match(r"ok Flight Recorder torch \S+ records collectives", found["Flight Recorder"])
