@@ -1,0 +1,93 @@
+"""Charts of a quantity over the time before the report.
+
+The curves stretch with the page, in an inner SVG. The labels are placed by percentage outside it,
+so they keep their size on a phone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from hangwatch.render.html.markup import Child, Markup, tag
+
+Point = tuple[float, float]  # seconds before the report, and the value then
+
+_MAX_POINTS = 300
+_TIME_UNITS = ((2 * 86400, 86400, "d"), (3 * 3600, 3600, "h"), (180, 60, "min"), (0, 1, "s"))
+
+
+@dataclass(frozen=True)
+class Chart:
+    span_s: float
+    top: float
+
+    def line(self, points: Sequence[Point], style: str) -> Markup:
+        return self._path(_thinned(points), f"line {style}")
+
+    def area(self, points: Sequence[Point], style: str) -> Markup:
+        return self._path([(points[0][0], 0), *_thinned(points), (points[-1][0], 0)], style)
+
+    def dot(self, point: Point, style: str) -> Markup:
+        return tag("circle", cx=f"{self._x(point[0])}%", cy=f"{self._y(point[1])}%", class_=style)
+
+    def rule(self, value: float, label: str) -> Markup:
+        y = f"{self._y(value)}%"
+        line = tag("line", x1=0, x2="100%", y1=y, y2=y)
+        return tag("g", line, tag("text", label, x=6, y=y, dy=-5), class_="limit")
+
+    def draw(
+        self,
+        description: str,
+        curves: Iterable[Markup],
+        marks: Child,
+        unit: float,
+        label: Callable[[float], str],
+    ) -> Markup:
+        """The ticks of the values are round multiples of `unit`."""
+        plot = tag("svg", curves, viewBox="0 0 100 100", preserveAspectRatio="none")
+        axes = tag("g", self._value_axis(unit, label), self._time_axis(), class_="axis")
+        return tag("figure", tag("svg", axes, plot, marks, role="img", aria_label=description))
+
+    def _value_axis(self, unit: float, label: Callable[[float], str]) -> Iterator[Markup]:
+        for tick in _ticks(self.top / unit):
+            y = f"{self._y(tick * unit)}%"
+            yield tag("line", x1=0, x2="100%", y1=y, y2=y)
+            yield tag("text", label(tick * unit), x=-6, y=y, dy=4, text_anchor="end")
+
+    def _time_axis(self) -> Iterator[Markup]:
+        unit, name = next((u, name) for least, u, name in _TIME_UNITS if self.span_s >= least)
+        for tick in _ticks(self.span_s / unit):
+            text = f"\N{MINUS SIGN}{tick} {name}" if tick else "report"
+            x = f"{self._x(tick * unit)}%"
+            yield tag("text", text, x=x, y="100%", dy=18, text_anchor="middle")
+
+    def _path(self, points: Sequence[Point], style: str) -> Markup:
+        # Only numbers, and longer than `tag` lets a text be.
+        route = " ".join(f"{self._x(before)},{self._y(value)}" for before, value in points)
+        return Markup(f'<path class="{style}" d="M{route}"/>')
+
+    def _x(self, before_s: float) -> float:
+        return _percent(1 - before_s / self.span_s)
+
+    def _y(self, value: float) -> float:
+        return _percent(1 - value / self.top)
+
+
+def swatch(style: str) -> Markup:
+    return tag("span", class_=f"swatch {style}")
+
+
+def _percent(share: float) -> float:
+    return round(100 * min(1.0, max(0.0, share)), 2)
+
+
+def _ticks(most: float) -> range:
+    power = 10 ** max(0, math.floor(math.log10(most / 4)))
+    step = next(n * power for n in (1, 2, 5, 10, 20) if most / (n * power) < 5)
+    return range(0, int(most) + 1, step)
+
+
+def _thinned(points: Sequence[Point]) -> Sequence[Point]:
+    return points[:: -math.ceil(len(points) / _MAX_POINTS)][::-1]  # The last is always kept.

@@ -1,0 +1,63 @@
+"""What surrounds the verdict: warnings, failed readings, and which run this was."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from hangwatch.model import words
+from hangwatch.model.evidence import Notice
+from hangwatch.model.report import Report
+from hangwatch.render.html.markup import Markup, aside, badge, prose, tag
+
+_MAX_WARNINGS, _MAX_GAPS = 20, 40
+
+
+def warnings(report: Report) -> Iterator[Markup]:
+    shown = report.warnings[-_MAX_WARNINGS:]
+    if len(shown) < len(report.warnings):
+        yield aside(f"The last {len(shown)} of {len(report.warnings)}; the JSON report has all.")
+    if shown:
+        yield tag("ul", (_warning(notice, report.nodes > 1) for notice in shown))
+
+
+def _warning(notice: Notice, name_node: bool) -> Markup:
+    when = [f"after {words.duration(notice.at)}"] if notice.at else []
+    where = [f"on {notice.node}"] if name_node and notice.node else []
+    return tag(
+        "li",
+        prose(notice.summary),
+        badge(" ".join(["cleared" if notice.cleared else notice.kind, *when, *where]), "plain"),
+        aside(notice.help) if notice.help and not notice.cleared else None,
+    )
+
+
+def gaps(report: Report) -> Markup | None:
+    items = [
+        tag("li", prose(f"{gap.what}: {gap.reason}"), aside(gap.remedy) if gap.remedy else None)
+        for gap in report.gaps[:_MAX_GAPS]
+    ]
+    return tag("ul", items) if items else None
+
+
+def run(report: Report) -> Markup:
+    culprit = report.verdict.culprit if report.verdict else None
+    entries = {
+        "Command": report.command and tag("code", report.command),
+        "Started": report.started
+        and time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(report.started)),
+        "Watched for": report.duration_s and words.duration(report.duration_s),
+        "Nodes": report.nodes,
+        "Culprit's node": culprit and culprit.node,
+        "Culprit's pid": culprit and culprit.pid,
+        "Culprit's thread": culprit and culprit.thread,
+        "Exit status": None if report.exit_status is None else str(report.exit_status),
+    }
+    return tag(
+        "dl",
+        (
+            [tag("dt", name), tag("dd", value if isinstance(value, str) else str(value))]
+            for name, value in entries.items()
+            if value
+        ),
+    )

@@ -1,0 +1,87 @@
+"""The merged stacks. The culprit's is unfolded; idle threads and library frames are folded."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from hangwatch.model.report import Report, Stack, StackLine
+from hangwatch.render.html.markup import Markup, aside, badge, prose, tag
+from hangwatch.render.plain import clipped
+
+_MAX_STACKS, _MAX_IDLE_STACKS = 40, 20
+_INNER_FRAMES, _OUTER_FRAMES = 45, 15
+_MAX_SOURCE = 200
+
+
+def section(report: Report) -> Iterator[Markup]:
+    if not report.stacks:
+        return
+    active = [stack for stack in report.stacks if not stack.bystander]
+    idle = [stack for stack in report.stacks if stack.bystander]
+    yield aside("Threads with the same stack are merged. The innermost call comes first.")
+    yield from _listed(active, _MAX_STACKS)
+    if idle:
+        count = sum(stack.count for stack in idle)
+        summary = tag("summary", f"{count:,} idle thread{'s' * (count > 1)} of libraries")
+        yield tag("details", summary, _listed(idle, _MAX_IDLE_STACKS), class_="stack")
+
+
+def _listed(stacks: list[Stack], most: int) -> Iterator[Markup]:
+    yield from map(_stack, stacks[:most])
+    if len(stacks) > most:
+        yield aside(f"{len(stacks) - most} more stacks are in the JSON report.")
+
+
+def _stack(stack: Stack) -> Markup:
+    own = next((line.frame for line in stack.lines if line.frame.is_users), None)
+    hint = f"at {own.place} in {own.function}" if own else ""
+    summary = tag(
+        "summary",
+        tag("b", prose(stack.who)),
+        badge("culprit") if stack.culprit else None,
+        " ",
+        tag("span", hint, class_="faint"),
+    )
+    lines = stack.lines
+    skipped = len(lines) - _INNER_FRAMES - _OUTER_FRAMES
+    frames = [*_frames(lines if skipped <= 0 else lines[:_INNER_FRAMES])]
+    if skipped > 0:
+        frames += [aside(f"{skipped} more frames"), *_frames(lines[-_OUTER_FRAMES:])]
+    native = [tag("div", name, class_="frame") for name in stack.native[:_INNER_FRAMES]]
+    return tag(
+        "details",
+        summary,
+        tag("p", prose(stack.doing)) if stack.doing else None,
+        _folded(f"native code: {stack.native[0]}", native) if native else None,
+        frames or aside("No Python frames."),
+        class_="stack",
+        open=stack.culprit,
+    )
+
+
+def _frames(lines: Sequence[StackLine]) -> Iterator[Markup]:
+    for is_users, group in itertools.groupby(lines, lambda line: line.frame.is_users):
+        run = list(group)
+        if is_users or len(run) == 1:
+            yield from map(_frame, run)
+        else:
+            inner = run[0].frame
+            label = f"{len(run)} library frames, in {inner.module or inner.file}.{inner.function}"
+            yield _folded(label, list(map(_frame, run)))
+
+
+def _folded(label: str, frames: list[Markup]) -> Markup:
+    return tag("details", tag("summary", label), frames, class_="library")
+
+
+def _frame(line: StackLine) -> Markup:
+    frame = line.frame
+    place = frame.place if frame.is_users else f"{frame.module or frame.file}:{frame.line}"
+    return tag(
+        "div",
+        f"{place} in {frame.function}",
+        tag("code", clipped(line.source, _MAX_SOURCE)) if line.source else None,
+        class_="frame own" if frame.is_users else "frame",
+        title=frame.is_users and frame.file,
+    )

@@ -1,0 +1,95 @@
+"""The top of the page: the verdict and its fix, the chain of waits, and the guilty line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hangwatch.model import words
+from hangwatch.model.report import Link, Report, Verdict
+from hangwatch.render.html.markup import Markup, badge, prose, tag
+
+_MAX_ITEMS = 30
+_CERTAINTY = {"likely": "likely, not proven"}
+_ARROW = Markup(
+    '<svg class="arrow" viewBox="0 0 16 22" aria-hidden="true">'
+    '<path d="M8 0v20M2 14l6 6 6-6"/></svg>'
+)
+
+
+def title(report: Report) -> str:
+    verdict = report.verdict
+    if verdict is None:
+        return "No fault found"
+    return f"{verdict.kind} in {verdict.who}" if verdict.who else verdict.kind
+
+
+def header(report: Report) -> Markup:
+    verdict = report.verdict
+    return tag(
+        "header",
+        tag("p", "hangwatch report", class_="brand"),
+        tag("h1", prose(title(report))),
+        _finding(verdict) if verdict else None,
+        tag("p", tag("b", "The job: "), prose(report.outcome)) if report.outcome else None,
+        (tag("p", tag("b", "Note: "), prose(note)) for note in report.notes[:_MAX_ITEMS]),
+        tag("p", tag("a", "Some evidence could not be read.", href="#gaps"))
+        if report.gaps
+        else None,
+        class_="fault" if verdict else None,
+    )
+
+
+def _finding(verdict: Verdict) -> Iterator[Markup]:
+    culprit = verdict.culprit
+    details = [_CERTAINTY.get(verdict.certainty, verdict.certainty), culprit.position]
+    if verdict.stalled_s is not None:
+        details.append(f"no progress for {words.duration(verdict.stalled_s)}")
+    if verdict.partial:
+        details.append("some nodes could not be seen")
+    yield tag("p", (badge(detail, "plain") for detail in details if detail))
+    yield tag("p", prose(verdict.summary), class_="summary")
+    if culprit.file:
+        place = f"{culprit.file.rpartition('/')[2]}:{culprit.line}"
+        source = tag("code", culprit.source) if culprit.source else None
+        yield tag("p", tag("a", place, href="#source"), " ", source, class_="place")
+    yield tag("p", tag("b", "What to do: "), prose(verdict.help), id="fix")
+
+
+def chain(report: Report) -> Markup | None:
+    links = report.verdict.links[:_MAX_ITEMS] if report.verdict else ()
+    boxes = [_box(link, is_first=at == 0) for at, link in enumerate(links)]
+    return tag("ol", boxes, class_="chain") if boxes else None
+
+
+def _box(link: Link, *, is_first: bool) -> Markup:
+    who = tag("b", prose(link.who), badge("culprit") if link.culprit else None)
+    box = tag("div", who, " ", tag("span", prose(link.does)), class_=link.culprit and "culprit")
+    return tag("li", None if is_first else _ARROW, box)
+
+
+def facts(report: Report) -> Markup | None:
+    verdict = report.verdict
+    rest = verdict.chain[len(verdict.links) :][:_MAX_ITEMS] if verdict else ()
+    return tag("ul", (tag("li", prose(fact)) for fact in rest)) if rest else None
+
+
+def source(report: Report) -> Iterator[Markup]:
+    verdict = report.verdict
+    if verdict is None or not verdict.culprit.file:
+        return
+    culprit = verdict.culprit
+    function = [" in ", tag("code", culprit.function)] if culprit.function else None
+    yield tag("p", tag("code", f"{culprit.file}:{culprit.line}"), function, class_="faint")
+    lines = list(enumerate(verdict.excerpt[:_MAX_ITEMS], verdict.excerpt_from))
+    if not lines and culprit.source:
+        lines = [(culprit.line or 0, culprit.source)]
+    rows = [
+        tag(
+            "mark" if number == culprit.line else "span",
+            tag("i", str(number)),
+            text.expandtabs(4),
+        )
+        for number, text in lines
+    ]
+    if rows:
+        yield tag("pre", tag("code", rows), class_="source", tabindex=0)
