@@ -40,6 +40,9 @@ class Ledger:
     def read_notes(self, writer: int, pulse: Pulse, now: float) -> None:
         for kind, pid, value in pulse.new_notes():
             if kind == wire.CHILD_ENDED:
+                if value and pid not in self._deaths:  # It may have lived too briefly to be seen.
+                    self._deaths[pid] = Death(now, pid, writer, "a child process")
+                    self._groups[pid], self._sizes[pid] = pid, 0
                 self.note_status(pid, value)
             elif pid != writer:  # A process that signals itself was not retired by its job.
                 self.note_signal(pid, value, now)
@@ -51,10 +54,9 @@ class Ledger:
     def note_status(self, pid: int, status: int) -> None:
         if pid in self._deaths:
             self._deaths[pid] = _with_status(self._deaths[pid], status)
-        else:
-            self._statuses[pid] = status
-            if len(self._statuses) > 512:
-                del self._statuses[next(iter(self._statuses))]
+        self._statuses[pid] = status
+        if len(self._statuses) > 64:
+            del self._statuses[next(iter(self._statuses))]
 
     def bury(self, member: Member, now: float, is_root: bool) -> None:
         role = member.role
@@ -69,7 +71,9 @@ class Ledger:
             stepped=member.steps > 0,
             is_root=is_root,
         )
-        status = self._statuses.pop(member.pid, member.exit_status())
+        status = member.exit_status()
+        if status is None:
+            status = self._statuses.pop(member.pid, None)
         if status is not None:
             death = _with_status(death, status)
         if status == 0 and not (role.is_rank or is_root):
