@@ -52,7 +52,7 @@ class RunFolder:
         self.path = os.path.abspath(path)
 
     @classmethod
-    def join(cls, base: str, name: str, peer: str) -> RunFolder:
+    def join(cls, base: str, name: str, peer: str, seats: int | None = None) -> RunFolder:
         """Take a place in the newest run of this name, or in a new one. No run is overwritten."""
         os.makedirs(base, exist_ok=True)
         is_shared = os.stat(base).st_mode & 0o022  # Else an odd owner is only NFS squashing ours.
@@ -65,6 +65,8 @@ class RunFolder:
             os.makedirs(folder.file("peers"), exist_ok=True)
             if folder.peers(".ended") or folder.peers(".clean"):
                 continue
+            if os.path.exists(folder.file(DECISION)) or (seats and len(folder.peers()) >= seats):
+                continue  # a run that was killed, perhaps on other nodes
             with contextlib.suppress(FileExistsError):
                 open(folder.file(f"peers/{peer}.joined"), "x").close()
                 folder.write(MARKER, {"format": FORMAT, "started": time.time()})
