@@ -158,8 +158,9 @@ def test_collective_mismatch(sandbox, browser):
     open_cleanly(browser, saved_page(job))
 
     assert browser.text("h1").startswith("collective-mismatch")
-    assert "barrier" in browser.text("#chain, #facts")
-    assert "all_reduce" in browser.text("#chain, #facts")
+    assert browser.text(".chain .culprit").startswith("rank 1 culprit")
+    assert "barrier" in browser.text(".chain .culprit")
+    assert "all_reduce" in browser.text(".chain li:first-child")
     assert marked_line(browser) in marked_lines(MISMATCH)
     assert set(browser.texts("#steps td:nth-child(2)")) == {"10"}
     assert browser.evaluate("document.querySelectorAll('#steps circle').length") == 2
@@ -194,7 +195,8 @@ def test_many_ranks_stay_small_and_show_who_stopped_first(tmp_path, browser, ran
     assert "rank 737 stopped first" in browser.text("#steps p")
     rows = browser.texts("#steps tbody tr")
     assert rows[0].startswith("rank 737 stopped first culprit")
-    assert len(rows) <= 10
+    assert rows[1].startswith(f"ranks 0-736,738-{ranks - 1} ")
+    assert browser.texts("#warnings li") == [f"no step for 5 min stall on {ranks // 8:,} nodes"]
 
 
 def test_a_report_with_nothing_in_it(tmp_path, browser):
@@ -225,7 +227,7 @@ def test_the_page_forbids_requests(tmp_path, browser):
 @pytest.mark.parametrize(
     ("last_points", "expected"),
     [
-        ([(50.0, 100), (50.2, 100), (50.1, 100)], "None stopped clearly before"),
+        ([(50.0, 100), (50.2, 100), (50.1, 100)], "All stopped together, at step 100"),
         ([(50.0, 100), (50.0, 99), (50.0, 100)], "rank 1 stopped first"),
         ([(50.0, 100), (50.0, 100), (20.0, 400)], "rank 2 stopped first"),
     ],

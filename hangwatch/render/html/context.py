@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from hangwatch.model import words
@@ -10,24 +11,31 @@ from hangwatch.model.evidence import Notice
 from hangwatch.model.report import Report
 from hangwatch.render.html.markup import Markup, aside, badge, prose, tag
 
-_MAX_WARNINGS, _MAX_GAPS = 20, 40
+_MAX_WARNINGS, _MAX_GAPS = 10, 40
 
 
 def warnings(report: Report) -> Iterator[Markup]:
-    shown = report.warnings[-_MAX_WARNINGS:]
-    if len(shown) < len(report.warnings):
-        yield aside(f"The last {len(shown)} of {len(report.warnings)}; the JSON report has all.")
+    alike: dict[tuple[str, bool], list[Notice]] = defaultdict(list)
+    for notice in report.warnings:
+        alike[notice.summary, notice.cleared].append(notice)
+    shown = list(alike.values())[-_MAX_WARNINGS:]
+    if len(shown) < len(alike):
+        yield aside(f"The last {len(shown)} of {len(alike)}; the JSON report has all.")
     if shown:
-        yield tag("ul", (_warning(notice, report.nodes > 1) for notice in shown))
+        yield tag("ul", (_warning(notices, report.nodes > 1) for notices in shown))
 
 
-def _warning(notice: Notice, name_node: bool) -> Markup:
-    when = [f"after {words.duration(notice.at)}"] if notice.at else []
-    where = [f"on {notice.node}"] if name_node and notice.node else []
+def _warning(notices: list[Notice], name_node: bool) -> Markup:
+    notice, nodes = notices[0], {notice.node for notice in notices}
+    label = ["cleared" if notice.cleared else notice.kind]
+    if notice.at:
+        label.append(f"after {words.duration(notice.at)}")
+    if name_node and notice.node:
+        label.append(f"on {notice.node}" if len(nodes) == 1 else f"on {len(nodes):,} nodes")
     return tag(
         "li",
         prose(notice.summary),
-        badge(" ".join(["cleared" if notice.cleared else notice.kind, *when, *where]), "plain"),
+        badge(" ".join(label), "plain"),
         aside(notice.help) if notice.help and not notice.cleared else None,
     )
 

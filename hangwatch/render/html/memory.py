@@ -12,6 +12,7 @@ from hangwatch.render.html.chart import Chart, Point, swatch
 from hangwatch.render.html.markup import Markup, aside, badge, prose, table, tag
 
 _COLOURS = ("one", "two", "three", "four", "five", "six")
+_MAX_STRANGERS = 2  # On a shared machine they would crowd the job out of its own report.
 
 
 def section(report: Report) -> Iterator[Markup]:
@@ -35,7 +36,9 @@ def _by_kind(memory: Memory, until: float, span_s: float) -> Iterator[Markup]:
         "p",
         "The highest reading was ",
         tag("b", f"{words.size(peak.used)} of {limit}{share}"),
-        f", page cache aside. The limit is set by {memory.set_by}.",
+        ", page cache aside.",
+        f" This job had {words.size(peak.job)} of that." if 0 < peak.job < 0.8 * peak.used else "",
+        f" The limit is set by {memory.set_by}.",
     )
     chart = Chart(span_s, 1.14 * max(1024, memory.limit, *(s.used + s.cache for s in samples)))
     areas = [
@@ -51,7 +54,7 @@ def _by_kind(memory: Memory, until: float, span_s: float) -> Iterator[Markup]:
         ("cache", "page cache", "files; given back when needed", peak.cache),
     )
     yield table(
-        ("Kind", "At that reading"),
+        ("Kind", "At the peak"),
         (
             tag(
                 "tr",
@@ -74,9 +77,11 @@ def _by_process(
         return
     peaks = {pid: max(size for _, size in points) for pid, points in series.items()}
     holders = {holder.pid: holder for holder in memory.holders}
-    shown = sorted(peaks, key=lambda pid: (pid != culprit, -peaks[pid]))[: len(_COLOURS)]
+    largest = sorted(peaks, key=lambda pid: (pid != culprit, -peaks[pid]))
+    strangers = [pid for pid in largest if pid in holders and not holders[pid].in_job]
+    shown = [pid for pid in largest if pid not in strangers[_MAX_STRANGERS:]][: len(_COLOURS)]
     styles = {pid: "alarm" if pid == culprit else _COLOURS[at] for at, pid in enumerate(shown)}
-    chart = Chart(span_s, 1.08 * max(1024, *peaks.values()))
+    chart = Chart(span_s, 1.08 * max(1024, *(peaks[pid] for pid in shown)))
     lines = [chart.line(series[pid], styles[pid]) for pid in reversed(shown)]
     dots = [chart.dot(series[pid][-1], styles[pid]) for pid in reversed(shown)]
     yield tag("h3", "The largest processes")

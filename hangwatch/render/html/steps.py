@@ -57,9 +57,9 @@ def section(report: Report) -> Iterator[Markup]:
     elif first:
         yield tag("p", tag("b", f"{_who(first)} stopped first"), f", at step {_steps(first)}.")
     elif report.verdict and len(trainers) > 1:
-        yield tag("p", "None stopped clearly before the others.")
+        yield tag("p", f"All stopped together, at step {_steps(trainers)}.")
     yield _chart(groups, len(trainers))
-    yield table(("Who", "Last step", "Before the report"), map(_row, groups))
+    yield table(("Who", "Last step", "Silent for"), map(_row, groups))
     if len(report.steps) > 1:
         yield aside("Nodes share no clock, so their times may differ by a few seconds.")
 
@@ -96,10 +96,11 @@ def _groups(trainers: list[_Trainer], first: list[_Trainer]) -> list[_Group]:
     for trainer in trainers:
         alike[id(trainer) not in earliest, not trainer.is_culprit, trainer.steps].append(trainer)
     groups = [_Group(alike[key], not key[0], not key[1]) for key in sorted(alike)]
-    if len(groups) > _MAX_ROWS:
-        rest = [member for group in groups[_MAX_ROWS - 1 :] for member in group.members]
-        groups[_MAX_ROWS - 1 :] = [_Group(rest)]
-    return groups
+    if len(groups) <= _MAX_ROWS:
+        return groups
+    notable = [group for group in groups if group.stopped_first or group.is_culprit]
+    rest = [t for t in trainers if id(t) not in earliest and not t.is_culprit]
+    return [*notable, _Group(rest)]
 
 
 def _chart(groups: list[_Group], count: int) -> Markup:

@@ -30,7 +30,7 @@ def header(report: Report) -> Markup:
         tag("p", "hangwatch report", class_="brand"),
         tag("h1", prose(title(report))),
         _finding(verdict) if verdict else None,
-        tag("p", tag("b", "The job: "), prose(report.outcome)) if report.outcome else None,
+        tag("p", tag("b", "Outcome: "), prose(report.outcome)) if report.outcome else None,
         (tag("p", tag("b", "Note: "), prose(note)) for note in report.notes[:_MAX_ITEMS]),
         tag("p", tag("a", "Some evidence could not be read.", href="#gaps"))
         if report.gaps
@@ -56,9 +56,19 @@ def _finding(verdict: Verdict) -> Iterator[Markup]:
 
 
 def chain(report: Report) -> Markup | None:
-    links = report.verdict.links[:_MAX_ITEMS] if report.verdict else ()
+    links = _links(report.verdict) if report.verdict else []
     boxes = [_box(link, is_first=at == 0) for at, link in enumerate(links)]
     return tag("ol", boxes, class_="chain") if boxes else None
+
+
+def _links(verdict: Verdict) -> list[Link]:
+    """A culprit that is not itself in the chain, such as a rank that is gone, ends it."""
+    links, names = list(verdict.links[:_MAX_ITEMS]), f"{verdict.who} on "
+    is_drawn = any(link.culprit and names.startswith(f"{link.who} on ") for link in links)
+    if is_drawn or not links or not verdict.who:
+        return links
+    does = verdict.summary.removeprefix(verdict.who).strip()
+    return [*(Link(link.who, link.does) for link in links), Link(verdict.who, does, culprit=True)]
 
 
 def _box(link: Link, *, is_first: bool) -> Markup:
