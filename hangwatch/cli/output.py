@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 
 from hangwatch.model.report import Report
+from hangwatch.policy import UsageError
 from hangwatch.render import as_json, html, text
-from hangwatch.supervise.console import wants_colour
+from hangwatch.supervise.console import wants_colour, write_all
 
 
 def show(report: Report, format_: str) -> None:
@@ -17,5 +18,10 @@ def show(report: Report, format_: str) -> None:
 
 
 def write(rendered: str) -> None:
-    sys.stdout.buffer.write(rendered.encode())
-    sys.stdout.flush()
+    """As UTF-8 whatever the locale, and unbuffered, so that a full disk is noticed here."""
+    try:
+        write_all(1, rendered)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot write the output: {error.strerror}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 import sys
 from typing import IO, Any
 
@@ -22,7 +23,8 @@ class Console:
 
     def show(self, text: str, *, own_line: bool = True) -> None:
         """`own_line` starts clear of a progress bar that the job may have left on this line."""
-        self._background.submit(lambda: _write("\n" * own_line + text))
+        if sys.stderr:  # If it was closed at the start, its number may now be a socket of ours.
+            self._background.submit(lambda: write_all(2, "\n" * own_line + text))
 
     def say(self, sentence: str, *, own_line: bool = True) -> None:
         self.show(f"hangwatch: {printable(sentence)}\n", own_line=own_line)
@@ -31,8 +33,11 @@ class Console:
         self._background.flush(2)
 
 
-def _write(text: str) -> None:
-    # Not through sys.stderr, whose lock a blocked write would hold at exit.
-    data = text.encode() if sys.stderr else b""
+def write_all(descriptor: int, text: str) -> None:
+    """Not through sys.stderr and the like, whose lock a blocked write would hold at exit."""
+    data = memoryview(text.encode(errors="backslashreplace"))
     while data:
-        data = data[os.write(2, data) :]
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:  # The job shares this file, and may have made it non-blocking.
+            select.select([], [descriptor], [])

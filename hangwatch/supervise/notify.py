@@ -10,9 +10,10 @@ import threading
 from collections.abc import Callable
 
 from hangwatch import wire
-from hangwatch.render.plain import printable
+from hangwatch.render.plain import clipped, printable
 
 DEADLINE_S = 20.0
+_MAX_FACT = 2000  # The kernel starts no program with a variable of over 128 kB.
 
 
 class Notifier:
@@ -20,21 +21,27 @@ class Notifier:
         self._say = say
         self._running: list[threading.Thread] = []
 
-    def send(self, command: str, report_json: str, **facts: str) -> None:
+    def send(self, command: str, report_json: str, *, folder: str, **facts: str) -> None:
         """The job's text reaches the command only as data: on stdin and in variables."""
-        variables = {f"HANGWATCH_{name.upper()}": printable(text) for name, text in facts.items()}
-        thread = threading.Thread(
-            target=self._run, args=(command, report_json, variables), daemon=True
-        )
+        added = {
+            f"HANGWATCH_{name.upper()}".encode(): clipped(printable(text), _MAX_FACT).encode()
+            for name, text in facts.items()
+        }
+        added[b"HANGWATCH_FOLDER"] = os.fsencode(folder)  # Exact, since it is there to be opened.
+        thread = threading.Thread(target=self._run, args=(command, report_json, added), daemon=True)
         self._running = [*(t for t in self._running if t.is_alive()), thread]
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError as error:  # The job has used up the limit on processes.
+            self._say(f"warning: cannot start the --notify command: {error}")
 
     @property
     def is_busy(self) -> bool:
         return any(thread.is_alive() for thread in self._running)
 
-    def _run(self, command: str, report_json: str, added: dict[str, str]) -> None:
-        variables = {k: v for k, v in os.environ.items() if k != wire.SUPERVISOR_VARIABLE} | added
+    def _run(self, command: str, report_json: str, added: dict[bytes, bytes]) -> None:
+        variables = {**os.environb, **added}
+        variables.pop(wire.SUPERVISOR_VARIABLE.encode(), None)
         try:
             child = subprocess.Popen(
                 command,
@@ -52,6 +59,10 @@ class Notifier:
         except subprocess.TimeoutExpired:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # It may be stuck on a mount.
+                child.wait(1)
+            if child.stdin:
+                child.stdin.close()
             self._say(f"warning: the --notify command was ended after {DEADLINE_S:.0f} s")
             return
         if child.returncode:
