@@ -10,8 +10,12 @@ from hangwatch import store
 from hangwatch.cli.output import show
 from hangwatch.cli.saved import SavedRun, runs_in
 from hangwatch.diagnose.report import reconstruct
+from hangwatch.model.evidence import Evidence
 from hangwatch.model.report import Report
-from hangwatch.policy import FORMAT, UsageError
+from hangwatch.model.snapshot import Gap
+from hangwatch.policy import EXIT_INTERRUPTED, FORMAT, UsageError
+
+_MAX_GAPS = 20
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -23,34 +27,63 @@ def main(arguments: argparse.Namespace) -> int:
     if len(found) == 1 and len(found[0]) > 1:
         earlier = ", ".join(folder.path for folder in found[0][-4:-1])
         notes.append(f"this is the latest of {len(found[0])} runs here; before it: {earlier}")
-    gaps = tuple(gap for run in runs for gap in run.gaps)[:20]
-    show(replace(report, notes=tuple(notes), gaps=(*report.gaps, *gaps)), arguments.format)
+    gaps = [gap for run in runs for gap in run.gaps]
+    if gaps and report.verdict is None:
+        notes.append("some of this run's files cannot be read, so a verdict may be missing")
+    if len(gaps) > _MAX_GAPS:
+        gaps[_MAX_GAPS:] = [Gap(f"{len(gaps) - _MAX_GAPS} more files", "they are damaged too")]
+    report = replace(report, format=FORMAT, notes=tuple(notes), gaps=(*gaps, *report.gaps))
+    show(report, arguments.format)
     return 0
 
 
 def _load(runs: list[SavedRun]) -> Report:
-    reports = [report for run in runs if (report := run.report())]
+    saved = [run.report() for run in runs]
+    reports = list(filter(None, saved))
     statuses = [status for run in runs for status in run.statuses()]
     warnings = tuple(warning for status in statuses for warning in status.warnings)
     if len(runs) == 1 and reports:
         return replace(reports[0], warnings=warnings or reports[0].warnings)
-    evidence = list({one.peer: one for run in runs for one in run.evidence()}.values())
-    if not evidence:
-        if reports:
-            return reports[0]
-        problems = [f"{gap.what}: {gap.reason}" for run in runs for gap in run.gaps]
-        if problems and not statuses:
-            raise UsageError(f"nothing can be read; {problems[0]}")
-        command = statuses[0].command if statuses else ""
-        return Report(FORMAT, None, warnings, command, outcome="nothing more was saved of it")
     is_running = any(SavedRun.is_running(status) for status in statuses)
-    decided = any(report.verdict for report in reports) or any(
-        run.has(store.DECISION) for run in runs
+    evidence = list({one.peer: one for run in runs for one in run.evidence()}.values())
+    stalled = any(map(_was_judged, runs, saved))
+    merged = _rebuild(runs[0], evidence, stalled, is_running) or next(iter(reports), None)
+    if merged is None:
+        problem = next((gap for run in runs for gap in run.gaps), None)
+        if problem and not statuses:
+            remedy = f"; {problem.remedy}" if problem.remedy else ""
+            raise UsageError(f"nothing can be read; {problem.what}: {problem.reason}{remedy}")
+        command = statuses[0].command if statuses else ""
+        merged = Report(FORMAT, None, command=command, outcome="nothing more was saved of it")
+    outcome = next((report.outcome for report in reports), merged.outcome)
+    return replace(
+        merged,
+        verdict=merged.verdict or next((r.verdict for r in reports if r.verdict), None),
+        outcome="it is still running" if is_running else outcome,
+        warnings=warnings or merged.warnings,
     )
-    broken_off = not is_running and not decided and not all(one.ended for one in evidence)
-    merged = reconstruct(evidence, stalled=decided, broken_off=broken_off)
-    outcome = (
-        "it is still running" if is_running else next((r.outcome for r in reports), merged.outcome)
-    )
-    verdict = merged.verdict or next((r.verdict for r in reports if r.verdict), None)
-    return replace(merged, verdict=verdict, outcome=outcome, warnings=warnings or merged.warnings)
+
+
+def _was_judged(run: SavedRun, report: Report | None) -> bool:
+    """Whether a supervisor found a fault. Any job's evidence has a root of its waits, so without
+    that, blaming one would accuse a healthy or merely interrupted job."""
+    if report and report.verdict:
+        return True
+    if run.has(store.DECISION):
+        decision = run.decision()
+        return decision is None or decision.exit_status != EXIT_INTERRUPTED
+    return False
+
+
+def _rebuild(
+    run: SavedRun, evidence: list[Evidence], stalled: bool, is_running: bool
+) -> Report | None:
+    if not evidence:
+        return None
+    broken_off = not is_running and not stalled and not all(one.ended for one in evidence)
+    try:
+        return reconstruct(evidence, stalled=stalled, broken_off=broken_off)
+    except (ArithmeticError, LookupError, ValueError, TypeError, RecursionError) as error:
+        # Well-formed values may still contradict each other.
+        run.gaps.append(Gap("the saved evidence", f"it does not fit together ({error!r})"))
+        return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import time
 from typing import TypeVar
 
@@ -10,9 +11,10 @@ from hangwatch import store
 from hangwatch.capture import proc
 from hangwatch.model.codec import decode
 from hangwatch.model.evidence import Evidence, Status
-from hangwatch.model.report import Report
+from hangwatch.model.report import Decision, Report
 from hangwatch.model.snapshot import Gap
 from hangwatch.policy import FORMAT, UsageError
+from hangwatch.render.plain import clipped
 
 T = TypeVar("T")
 _STALE_S = 120.0  # for another node's status, whose clock may differ from ours
@@ -32,17 +34,21 @@ class SavedRun:
     def __init__(self, folder: store.RunFolder) -> None:
         self.folder = folder
         self.gaps: list[Gap] = []
-        marker = self._read(store.MARKER)
-        written = marker.get("format") if isinstance(marker, dict) else FORMAT
-        if written != FORMAT:
-            reason = f"it has format {written}, and this release knows format {FORMAT}"
-            self.gaps.append(Gap(f"all of {folder.path}", reason, "upgrade hangwatch"))
+        self._read(store.MARKER)  # for its format
 
     def has(self, name: str) -> bool:
-        return os.path.exists(self.folder.file(name))
+        return os.path.lexists(self.folder.file(name))
+
+    def has_ended(self) -> bool:
+        """Whether every supervisor has left, which the names of files alone can tell."""
+        left = {*self._peers(".ended"), *self._peers(".clean")}
+        return bool(left) and left >= set(self._peers(".joined"))
 
     def report(self) -> Report | None:
         return self._load(Report, store.REPORT)
+
+    def decision(self) -> Decision | None:
+        return self._load(Decision, store.DECISION)
 
     def statuses(self) -> list[Status]:
         names = map(store.status_file, self._peers(".status.json"))
@@ -61,27 +67,40 @@ class SavedRun:
         return time.time() - status.written < _STALE_S + 3 * status.interval_s
 
     def _peers(self, suffix: str) -> list[str]:
-        return (
-            self.folder.peers(suffix)
-            if os.access(self.folder.file("peers"), os.R_OK | os.X_OK)
-            else []
-        )
+        try:
+            return self.folder.peers(suffix)
+        except FileNotFoundError:
+            return []  # A report.json that was copied alone is a whole run.
+        except OSError as error:
+            self._note(Gap(self.folder.file("peers"), error.strerror or str(error)))
+            return []
 
     def _load(self, kind: type[T], name: str) -> T | None:
         data = self._read(name)
         try:
             return None if data is None else decode(kind, data)
         except ValueError as error:
-            self.gaps.append(Gap(self.folder.file(name), f"it is {error}"))
+            self._note(Gap(self.folder.file(name), f"it is {clipped(str(error), 200)}"))
             return None
 
-    def _read(self, name: str) -> object:
+    def _read(self, name: str) -> dict[str, object] | None:
+        path = self.folder.file(name)
         try:
-            return self.folder.read(name)
+            if not stat.S_ISREG(os.stat(path).st_mode):  # Opening a pipe would wait for ever.
+                raise ValueError("it is not a regular file")
+            data = self.folder.read(name)
+            if not isinstance(data, dict):
+                raise ValueError("it is not a JSON object")
         except FileNotFoundError:
             return None
         except (OSError, ValueError) as error:
-            self.gaps.append(
-                Gap(self.folder.file(name), getattr(error, "strerror", None) or str(error))
-            )
+            self._note(Gap(path, getattr(error, "strerror", None) or str(error)))
             return None
+        if (written := data.get("format", FORMAT)) != FORMAT:
+            reason = f"it has format {written!r:.20}, and this release knows format {FORMAT}"
+            self._note(Gap(f"all of {self.folder.path}", reason, "upgrade hangwatch"))
+        return data
+
+    def _note(self, gap: Gap) -> None:
+        if gap not in self.gaps:
+            self.gaps.append(gap)
