@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from hangwatch import store
+from hangwatch.capture import beacon
 from hangwatch.diagnose.report import build_report
 from hangwatch.model.codec import encode
 from hangwatch.model.evidence import Evidence, Notice, Status
@@ -24,6 +25,7 @@ _SAVE_S = 5.0
 class Outlet:
     def __init__(self, setup: Setup) -> None:
         self._folder, self._identity = setup.folder, setup.identity
+        beacon.announce(setup.folder.path)
         self.console = Console()
         self._files = Background(self._on_file_error)
         self._notifier = Notifier(self.console.say)

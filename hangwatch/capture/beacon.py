@@ -1,0 +1,37 @@
+"""Lets `hangwatch status` find this user's supervisors, wherever their run folders are.
+
+Each holds an anonymous file that names its folder. Unlike an entry in some registry, it needs no
+writable directory and cannot outlive its process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from hangwatch.capture import proc
+
+_NAME = "hangwatch-run-folder"
+
+
+def announce(folder: str) -> None:
+    """For as long as this process lives."""
+    with contextlib.suppress(OSError):
+        os.write(os.memfd_create(_NAME), os.fsencode(folder))
+
+
+def announced_folders() -> Iterator[str]:
+    for pid in filter(_is_ours, proc.numbered("/proc")):
+        for number in proc.numbered(f"/proc/{pid}/fd"):
+            path = f"/proc/{pid}/fd/{number}"
+            if proc.link(path) == f"/memfd:{_NAME} (deleted)" and (folder := proc.read(path)):
+                # In a container, the path may mean something only under that process's root.
+                yield folder if os.path.isdir(folder) else f"/proc/{pid}/root{folder}"
+
+
+def _is_ours(pid: int) -> bool:
+    try:
+        return os.stat(f"/proc/{pid}").st_uid == os.geteuid()
+    except OSError:
+        return False

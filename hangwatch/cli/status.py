@@ -1,0 +1,122 @@
+"""`hangwatch status`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hangwatch import store
+from hangwatch.capture import beacon
+from hangwatch.cli.output import write
+from hangwatch.cli.saved import SavedRun
+from hangwatch.diagnose.stragglers import find_straggler
+from hangwatch.model.evidence import Status
+from hangwatch.model.snapshot import Gap
+from hangwatch.policy import UsageError
+from hangwatch.render.status import Row, RunningJob, Slowdown, as_json, as_text
+from hangwatch.supervise.console import wants_colour
+
+_REFRESH_S = 2.0
+_SILENT_INTERVALS, _CLOCK_SKEW_S = 4, 30.0
+_MOST_TELLING_FIRST = ("suspect", "silent", "paused", "running", "starting")
+# The alternate screen, with no cursor and no wrapping of long lines; and the way back.
+_ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l\x1b[?7l", "\x1b[?7h\x1b[?25h\x1b[?1049l"
+
+
+class _Survey(NamedTuple):
+    jobs: list[RunningJob]
+    gaps: list[Gap]
+    refresh_s: float
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.folder is not None:
+        try:
+            os.listdir(arguments.folder)
+        except OSError as error:
+            raise UsageError(f"cannot read {arguments.folder!r}: {error.strerror}") from None
+    colour, is_text = wants_colour(sys.stdout), arguments.format == "text"
+    if arguments.watch and is_text and os.isatty(1) and os.environ.get("TERM") != "dumb":
+        _watch_on_screen(arguments.folder, colour)
+    while True:
+        jobs, gaps, refresh_s = _survey(arguments.folder)
+        write(as_text(jobs, gaps, colour=colour) if is_text else as_json(jobs, gaps))
+        if not arguments.watch:
+            return 0
+        write("\n" * is_text)
+        time.sleep(refresh_s)
+
+
+def _watch_on_screen(folder: str | None, colour: bool) -> None:
+    """Until Ctrl-C or SIGTERM, after which the terminal is as it was."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        write(_ENTER)
+        while True:
+            jobs, gaps, refresh_s = _survey(folder)
+            width, height = shutil.get_terminal_size()
+            screen = width, max(1, height - 2)
+            lines = as_text(jobs, gaps, colour=colour, screen=screen).splitlines()
+            lines += ["", f"{time.strftime('%H:%M:%S')}  Ctrl-C leaves; the jobs go on."]
+            # Line by line, since clearing the whole screen first would flicker.
+            write("\x1b[H" + "\n".join(f"\x1b[2K{line}" for line in lines) + "\x1b[J")
+            time.sleep(refresh_s)
+    finally:
+        write(_LEAVE)
+
+
+def _survey(folder: str | None) -> _Survey:
+    jobs, gaps, refresh_s = [], [], _REFRESH_S
+    for found in {os.path.realpath(run.path): run for run in _runs(folder)}.values():
+        run = SavedRun(found)
+        if run.has_ended():
+            continue
+        statuses = run.statuses()
+        gaps += run.gaps
+        if live := [status for status in statuses if SavedRun.is_running(status)]:
+            jobs.append(_job(found.path, statuses))
+            refresh_s = max(refresh_s, min(60.0, live[0].interval_s))
+    return _Survey(jobs, gaps, refresh_s)
+
+
+def _runs(folder: str | None) -> Iterator[store.RunFolder]:
+    usual = os.environ.get("HANGWATCH_OUT") or store.DEFAULT_BASE
+    for path in [folder] if folder else [usual, *beacon.announced_folders()]:
+        with contextlib.suppress(OSError):  # A job that ends well removes its folder.
+            yield from store.find_runs(path)
+
+
+def _job(folder: str, statuses: list[Status]) -> RunningJob:
+    states = list(map(_state, statuses))
+    rows = [
+        Row(status.node, state, vitals)
+        for status, state in zip(statuses, states, strict=True)
+        for vitals in status.ranks
+    ]
+    rows.sort(key=lambda row: (row.vitals.rank is None, row.vitals.rank, row.vitals.pid))
+    straggler = find_straggler([row.vitals for row in rows if row.state == "running"])
+    return RunningJob(
+        folder=folder,
+        command=statuses[0].command,
+        state=next((state for state in _MOST_TELLING_FIRST if state in states), states[0]),
+        running_s=max(status.at for status in statuses),
+        nodes=len({status.node for status in statuses}),
+        ranks=tuple(rows),
+        straggler=Slowdown(*straggler) if straggler else None,
+        warnings=tuple(warning for status in statuses for warning in status.warnings),
+    )
+
+
+def _state(status: Status) -> str:
+    """What the supervisor last wrote, unless that is too old to be believed."""
+    skew_s = 0.0 if status.host == os.uname().nodename else _CLOCK_SKEW_S
+    is_fresh = time.time() - status.written <= skew_s + _SILENT_INTERVALS * status.interval_s
+    believed = status.state == "ended" or (is_fresh and SavedRun.is_running(status))
+    return status.state if believed else "silent"

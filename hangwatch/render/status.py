@@ -1,0 +1,152 @@
+"""Running jobs as a table, or as JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from hangwatch.model import words
+from hangwatch.model.codec import encode
+from hangwatch.model.evidence import Notice, RankStatus
+from hangwatch.model.snapshot import Gap
+from hangwatch.policy import FORMAT
+from hangwatch.render.plain import clipped, printable
+
+_BOLD, _CAUTION, _FAINT = "1", "1;33", "2"
+_STATES = {
+    "starting": "no step yet",
+    "suspect": "no step for unusually long",
+    "silent": "not heard from",
+}
+_MAX_NOTES = 3
+_MAX_CELL = 28
+
+_Line = tuple[str, str]  # text and its style
+
+
+@dataclass(frozen=True)
+class Row:
+    node: str
+    state: str  # of its supervisor
+    vitals: RankStatus
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    ranks: tuple[int, ...]
+    waits_for_data: bool
+    summary: str
+    help: str
+
+
+@dataclass(frozen=True)
+class RunningJob:
+    folder: str
+    command: str
+    state: str
+    running_s: float
+    nodes: int
+    ranks: tuple[Row, ...]
+    straggler: Slowdown | None
+    warnings: tuple[Notice, ...]
+
+
+def as_json(jobs: Sequence[RunningJob], gaps: Sequence[Gap]) -> str:
+    records = encode(tuple(jobs), defaults=True)
+    for row in (row for record in records for row in record["ranks"]):
+        row.update(row.pop("vitals"))
+    unread = encode(tuple(gaps), defaults=True)
+    return json.dumps({"format": FORMAT, "jobs": records, "gaps": unread}) + "\n"
+
+
+def as_text(
+    jobs: Sequence[RunningJob],
+    gaps: Sequence[Gap],
+    *,
+    colour: bool = False,
+    screen: tuple[int, int] | None = None,
+) -> str:
+    """To fit a `screen` of columns and lines, each job shows the ranks that matter most."""
+    width, height = screen or (None, None)
+    lines: list[_Line] = [] if jobs else [("No job of yours is running under hangwatch.", "")]
+    for job in jobs:
+        notes = [*_heading(job), *_findings(job)]
+        room = len(job.ranks) if height is None else height // len(jobs) - len(notes) - 3
+        lines += [*([("", "")] if lines else []), *notes, *_table(job, max(1, room))]
+    lines += [(f"not read: {gap.what}: {gap.reason}", _FAINT) for gap in gaps[:_MAX_NOTES]]
+    safe = ((printable(text)[:width], style) for text, style in lines[:height])
+    return "".join(f"\x1b[{s}m{t}\x1b[0m\n" if colour and s else f"{t}\n" for t, s in safe)
+
+
+def _heading(job: RunningJob) -> Iterator[_Line]:
+    nodes = f" on {job.nodes} nodes" if job.nodes > 1 else ""
+    state = f"{_STATES.get(job.state, job.state)}; up {words.duration(job.running_s)}{nodes}"
+    style = _CAUTION if job.state in ("suspect", "silent") else _BOLD
+    yield f"{_short(job.command)}  ({state})", style
+    yield f"  {job.folder}", _FAINT
+
+
+def _short(command: str) -> str:
+    """Cut in the middle: the launcher's options say less than the script that follows them."""
+    whole = words.short_command(command, 4096)
+    if len(whole) <= 50:
+        return whole
+    tail = whole[-36:]
+    return f"{whole.partition(' ')[0]:.20} ... {tail.partition(' ')[2] or tail}"
+
+
+def _findings(job: RunningJob) -> Iterator[_Line]:
+    if job.straggler:
+        yield f"  slow: {job.straggler.summary}", _CAUTION
+        yield f"  help: {job.straggler.help}", ""
+    for notice in job.warnings[-_MAX_NOTES:]:
+        label = "cleared" if notice.cleared else "warning"
+        yield f"  {label}: {notice.summary}", _FAINT if notice.cleared else _CAUTION
+
+
+def _table(job: RunningJob, room: int) -> Iterator[_Line]:
+    if not job.ranks:
+        return
+    slow = set(job.straggler.ranks if job.straggler else ())
+
+    def urgency(row: Row) -> tuple[bool, bool, int]:
+        return row.vitals.rank not in slow, row.state == "running", row.vitals.step
+
+    kept = set(sorted(job.ranks, key=urgency)[:room])
+    rows = [row for row in job.ranks if row in kept]
+    cells = [_cells(row, name_node=job.nodes > 1) for row in rows]
+    widths = {name: max(len(name), *(len(row[name]) for row in cells)) for name in cells[0]}
+    yield "".join(f"  {name:>{width}}" for name, width in widths.items()), _FAINT
+    for row, texts in zip(rows, cells, strict=True):
+        mark = "slow" if row.vitals.rank in slow else ""
+        if row.state != "running" and any(other.state != row.state for other in rows):
+            mark = _STATES.get(row.state, row.state)
+        text = "".join(f"  {texts[name]:>{width}}" for name, width in widths.items())
+        yield (f"{text}  <- {mark}", _CAUTION) if mark else (text, "")
+    if len(rows) < len(job.ranks):
+        yield f"  {len(job.ranks) - len(rows)} more; without --watch, all are listed", _FAINT
+
+
+def _cells(row: Row, *, name_node: bool) -> dict[str, str]:
+    vitals = row.vitals
+    cells = {
+        "RANK": "-" if vitals.rank is None else str(vitals.rank),
+        **({"NODE": row.node} if name_node else {}),
+        "PID": str(vitals.pid),
+        "STEP": str(vitals.step),
+        "RATE": _rate(vitals.rate),
+        "LAST STEP": "-"
+        if vitals.since_step_s is None
+        else f"{words.duration(vitals.since_step_s)} ago",
+        "PHASE": vitals.phase or "-",
+        "WORKERS": str(vitals.workers),
+        "MEMORY": words.size(vitals.memory) if 0 < vitals.memory < 1 << 63 else "-",
+    }
+    return {name: clipped(printable(text), _MAX_CELL) for name, text in cells.items()}
+
+
+def _rate(rate: float) -> str:
+    if rate <= 0:
+        return "-"
+    return f"{rate:.{0 if rate >= 100 else 1}f}/s" if rate >= 1 else f"{1 / rate:.1f} s/step"
