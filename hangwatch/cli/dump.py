@@ -89,47 +89,53 @@ def _conclude(evidence: list[Evidence]) -> Report:
 
 
 def _ask_nodes(job: str) -> list[Evidence]:
-    if not re.fullmatch(r"\d+(_\d+)?", job):
+    if not re.fullmatch(r"[0-9]+(_[0-9]+)?", job):
         raise UsageError(f"{job!r} is not a SLURM job id")
     try:
-        listed = deadline.run(
-            ["squeue", "-h", "-j", job, "-o", "%A %T %D"], _NODES_S
-        ).stdout.split()
-        if listed[1:2] != ["RUNNING"]:
-            raise UsageError(f"SLURM job {job} is {listed[1].lower() if listed else 'not known'}")
-        number, nodes = listed[0], listed[2]
-        step = [
-            "srun",
-            "--overlap",
-            f"--jobid={number}",
-            f"-N{nodes}",
-            f"-n{nodes}",
-            "--ntasks-per-node=1",
-            "--label",
-        ]
-        done = deadline.run(
-            [*step, sys.executable, "-m", "hangwatch", "dump", "--evidence-of-job", number],
-            _NODES_S,
-        )
+        number, nodes = _running_job(job)
+        srun = ["srun", "--overlap", f"--jobid={number}", "--label", f"--wait={_NODES_S / 2:.0f}"]
+        shape = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL"]
+        serve = [sys.executable, "-m", "hangwatch", "dump", "--evidence-of-job", number]
+        done = deadline.run([*srun, *shape, *serve], _NODES_S)
+    except FileNotFoundError as error:
+        raise UsageError(f"--job needs SLURM, and {error.filename} is not on the PATH") from None
     except OSError as error:
         raise UsageError(f"cannot ask SLURM: {error}") from None
     # srun may cut long lines, so each node's JSON comes in labelled pieces.
-    pieces: dict[str, list[str]] = {}
+    pieces: dict[int, list[str]] = {}
     for task, piece in re.findall(r"^ *(\d+): >(.*)$", done.stdout, re.MULTILINE):
-        pieces.setdefault(task, []).append(piece)
+        pieces.setdefault(int(task), []).append(piece)
+    answers = ["".join(pieces[task]).encode() for task in sorted(pieces)]
     try:
-        found = [decode(Evidence, store.parse_json("".join(p).encode())) for p in pieces.values()]
+        found = [decode(Evidence, store.parse_json(answer)) for answer in answers if answer]
     except ValueError as error:
         raise UsageError(f"a node's answer cannot be read: {error}") from None
     if not found:
-        reason = done.stderr.strip().rpartition("\n")[2] or "it runs no process"
+        reason = done.stderr.strip().partition("\n")[0] or "it runs no process"
         raise UsageError(f"no node of job {job} could be looked at: {reason}")
-    return [replace(one, peers_expected=int(nodes)) for one in found]
+    unanswered = nodes - len(answers)
+    return [replace(one, peers_expected=len(found) + unanswered) for one in found]
+
+
+def _running_job(job: str) -> tuple[str, int]:
+    """Its own id, which for an array task is another number, and how many nodes it has."""
+    done = deadline.run(["squeue", "--noheader", f"--jobs={job}", "--format=%A %T %D"], _NODES_S)
+    rows = [line.split() for line in done.stdout.splitlines()]
+    if not rows:
+        reason = done.stderr.strip().rpartition("\n")[2] or "it has ended"
+        raise UsageError(f"SLURM job {job} is not in the queue: {reason}")
+    if len(rows) > 1:
+        raise UsageError(f"SLURM job {job} is an array; name one task, as in {job}_1")
+    number, state, nodes = rows[0]
+    if state != "RUNNING":
+        raise UsageError(f"SLURM job {job} is {state.lower()}")
+    return number, int(nodes)
 
 
 def _serve_node(job: str) -> int:
-    roots = slurm_tasks(job, os.environ.get("SLURMD_NODENAME", ""))
-    if roots:
-        data = json.dumps(encode(_observe(job_of(roots, _setup(proc.command(roots[0]))))))
-        write("".join(f">{data[at : at + 900]}\n" for at in range(0, len(data), 900)))
+    data = ""
+    if roots := slurm_tasks(job, os.environ.get("SLURMD_NODENAME", "")):
+        setup = _setup(proc.command(roots[0]))._replace(identity=identify([], os.environ))
+        data = json.dumps(encode(_observe(job_of(roots, setup))))
+    write("".join(f">{data[at : at + 900]}\n" for at in range(0, len(data) + 1, 900)))
     return 0

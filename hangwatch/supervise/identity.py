@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import time
@@ -18,7 +19,8 @@ class Identity(NamedTuple):
     node: str
     run: str
     peer: str
-    peers_expected: int = 1
+    peers_expected: int = 1  # at least
+    seats: int | None = None  # at most, where a later run may have the same name
 
 
 def identify(command: Sequence[str], variables: Mapping[str, str]) -> Identity:
@@ -33,35 +35,41 @@ def identify(command: Sequence[str], variables: Mapping[str, str]) -> Identity:
         digits = re.match(r"[0-9]{1,9}", text)
         return int(digits[0]) if digits else 1
 
-    def place(run: str, slot: str, peers: int) -> Identity:
-        return Identity(node, run[:120], re.sub(r"[^\w.-]", "_", f"{node}-{slot}"), peers)
+    def place(run: str, slot: str, peers: int, seats: int | None = None) -> Identity:
+        return Identity(node, run[:120], re.sub(r"[^\w.-]", "_", f"{node}-{slot}"), peers, seats)
 
     job = slurm_run(variables) if "SLURM_STEP_ID" in variables else ""
     master = f"{option('master-addr', 'MASTER_ADDR')}-{option('master-port', 'MASTER_PORT')}"
     world = count(variables.get("WORLD_SIZE", ""))
-    nodes = count(option("nnodes", "PET_NNODES"))
+    node_range = option("nnodes", "PET_NNODES")
+    nodes = count(node_range)
     if "TORCHELASTIC_RUN_ID" in variables and world > 1:  # one supervisor for each rank
         restart = variables.get("TORCHELASTIC_RESTART_COUNT", "0")
         run = job or f"torchrun-{variables['TORCHELASTIC_RUN_ID']}-{master}"
-        return place(f"{run}-try{restart}", variables.get("RANK", ""), world)
+        return place(f"{run}-try{restart}", variables.get("RANK", ""), world, world)
     tasks = count(variables.get("SLURM_STEP_NUM_TASKS", ""))
     if job and tasks > 1:
         return place(job, variables.get("SLURM_PROCID", ""), tasks)
     if nodes > 1:
         meeting = option("rdzv-id", "PET_RDZV_ID") + option("rdzv-endpoint", "PET_RDZV_ENDPOINT")
         slot = option("node-rank", "PET_NODE_RANK") or str(os.stat("/proc/self/ns/net").st_ino)
-        return place(f"torchrun-{meeting or master}", slot, nodes)
+        return place(
+            f"torchrun-{meeting or master}", slot, nodes, None if ":" in node_range else nodes
+        )
     if world > 1 and "MASTER_ADDR" in variables and (variables.keys() & {"RANK", "NODE_RANK"}):
-        slot = variables.get("RANK") or variables["NODE_RANK"]
-        return place(f"job-{master}", slot, world if "RANK" in variables else 2)
-    alone = job or f"{time.strftime('%Y%m%d-%H%M%S')}-{node}-{os.getpid()}"
-    return place(alone, "0", 1)
+        if "RANK" in variables:
+            return place(f"job-{master}", variables["RANK"], world, world)
+        return place(f"job-{master}", variables["NODE_RANK"], 2)
+    if "SLURM_JOB_ID" in variables:
+        return place(slurm_run(variables), "0", 1, 1)
+    return place(f"{time.strftime('%Y%m%d-%H%M%S')}-{node}-{os.getpid()}", "0", 1)
 
 
 def slurm_run(variables: Mapping[str, str]) -> str:
     # Each array task has a job id of its own.
-    job, step = variables.get("SLURM_JOB_ID", ""), variables.get("SLURM_STEP_ID", "")
-    return f"slurm-{job}-r{variables.get('SLURM_RESTART_COUNT', '0')}-s{step}"
+    job, step = variables.get("SLURM_JOB_ID", ""), variables.get("SLURM_STEP_ID")
+    where = "batch" if step is None else f"s{step}"
+    return f"slurm-{job}-r{variables.get('SLURM_RESTART_COUNT', '0')}-{where}"
 
 
 def open_folder(policy: Policy, identity: Identity) -> RunFolder:
@@ -72,7 +80,7 @@ def open_folder(policy: Policy, identity: Identity) -> RunFolder:
 
     def join() -> None:
         try:
-            results.append(RunFolder.join(base, identity.run, identity.peer))
+            results.append(RunFolder.join(base, identity.run, identity.peer, identity.seats))
         except OSError as error:
             problems.append(error)
 
@@ -83,7 +91,7 @@ def open_folder(policy: Policy, identity: Identity) -> RunFolder:
     attempt.join(_FOLDER_S)
     if results:
         return results[0]
-    if problems and policy.out:
+    if problems and policy.out and problems[0].errno not in (errno.ENOSPC, errno.EDQUOT):
         reason = (
             "it is a file" if isinstance(problems[0], FileExistsError) else problems[0].strerror
         )

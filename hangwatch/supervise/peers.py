@@ -1,8 +1,8 @@
 """Supervisors of one run, who meet in its folder.
 
 While the job steps, each only writes a small status now and then. In a stall each saves its
-evidence and reads two small files; one, the lead, reads everyone's and judges for all. Freshness
-is told by serial numbers and the reader's own clock, never by another node's.
+evidence and reads one small file; one, the lead, reads everyone's and judges for all. Freshness is
+told by serial numbers and the reader's own clock, never by another node's.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ from hangwatch.model.report import Decision
 from hangwatch.supervise.clock import Clock
 from hangwatch.supervise.identity import Identity
 
+_GO = "go"  # The decision has been reported and acted on; all may now end their processes.
 _SILENT_INTERVALS = 4
+_FOLDER_S = 3.0
 
 
 def status_interval(peers: int) -> float:
@@ -47,79 +49,112 @@ class Peers:
     def __init__(self, folder: store.RunFolder, identity: Identity, clock: Clock) -> None:
         self._folder, self._me, self._clock = folder, identity.peer, clock
         self._alone = identity.peers_expected == 1
-        self._interval = status_interval(identity.peers_expected) / 2
-        self._lease_s = 6 * self._interval
+        self._lease_s = 3 * status_interval(identity.peers_expected)
         self._heard: dict[str, _Heard] = {}
-        self._lead: tuple[object, float] = None, 0.0
+        self._lead: object = None
+        self._lead_changed_at = self._round_at = 0.0
         self._view: View | None = None
-        self._round_at = 0.0
         self._turns = 0
+        self.round_s = status_interval(identity.peers_expected) / 2
+        self.poll_s = max(0.02, identity.peers_expected / 500)  # for the few seconds of an ending
         self.stalled = False
+        self.stopped = False  # all our processes are, which is a fault only if others wait
         self.decision: Decision | None = None
+        self.may_go = self.has_report = False
         if not self._alone:
             threading.Thread(target=self._run, daemon=True).start()
 
     def view(self) -> View | None:
         """What the others know, or None while it is for another supervisor to judge."""
-        folder_hangs = self._clock.now() - self._round_at > 2 * self._lease_s
-        return View() if self._alone or folder_hangs else self._view
+        folder_fails = self._clock.now() - self._round_at > 2 * self._lease_s
+        return View() if self._alone or folder_fails else self._view
+
+    @property
+    def others_wait(self) -> bool:
+        """Whether another supervisor is following a stall. Known only if `stalled` or `stopped`."""
+        is_fresh = self._clock.now() - self._lead_changed_at < self._lease_s
+        return self._lead is not None and is_fresh and not self._turns
 
     def claim(self, decision: Decision) -> Decision:
         """The decision that holds for all: the first to be made, or ours if none can be shared."""
 
         def publish() -> Decision:
+            text = json.dumps(encode(decision))
             with contextlib.suppress(FileExistsError):
-                self._folder.write_text(
-                    store.DECISION, json.dumps(encode(decision)), only_first=True
-                )
+                self._folder.write_text(store.DECISION, text, only_first=True)
             return decode(Decision, self._folder.read(store.DECISION))
 
-        held = deadline.attempt("decision", publish, 3)
+        held = deadline.attempt("claim", publish, _FOLDER_S)
         return held if isinstance(held, Decision) else decision
 
-    def last_word(self) -> Decision | None:
-        """For a job that is ending: has a peer already decided why?"""
-        if not self._alone and self.decision is None:
-            deadline.attempt("decision", self._read_decision, 3)
-        return self.decision
+    def let_go(self) -> None:
+        if not self._alone:
+            deadline.attempt("go", lambda: self._folder.write_text(_GO, ""), _FOLDER_S)
+
+    def refresh(self) -> bool:
+        """Read `decision`, `may_go` and `has_report` now. False if the folder does not answer."""
+        return not self._alone and isinstance(deadline.attempt("news", self._list, _FOLDER_S), list)
+
+    def are_all_there(self) -> bool:
+        """Whether other supervisors share our folder, and none of them has left."""
+
+        def read() -> bool:
+            names = os.listdir(self._folder.file("peers"))
+            kinds = [name.rpartition(".")[2] for name in names]
+            return kinds.count("joined") > 1 and not {"ended", "clean"}.intersection(kinds)
+
+        return not self._alone and deadline.attempt("peers", read, _FOLDER_S) is True
+
+    def last_looks(self) -> list[Evidence]:
+        """What the others last saw of a stall, for one that has ended before it was judged."""
+
+        def read() -> list[Evidence]:
+            others = set(self._folder.peers(".evidence.json")) - {self._me}
+            return [one for one in map(self._evidence_of, sorted(others)) if one.snapshot]
+
+        found = [] if self._alone else deadline.attempt("evidence", read, 2 * self._lease_s)
+        return found if isinstance(found, list) else []
 
     def _run(self) -> None:
         while True:
             try:
                 self._round()
-            except (OSError, ValueError):
-                self._view = View()
-            self._round_at = self._clock.now()
-            time.sleep(self._interval * random.uniform(0.5, 1.0))
+                self._round_at = self._clock.now()
+            except (OSError, ValueError):  # On NFS a file that was just replaced reads as stale.
+                self._view = None
+            time.sleep(self.round_s * random.uniform(0.5, 1.0))
 
     def _round(self) -> None:
-        if not self.stalled:
-            if self._turns:
+        if not (self.stalled or self.stopped):
+            was_lead, self._lead = self._turns > 0, None
+            self._step_back()
+            if was_lead:
                 self._folder.remove(store.LEAD)
-            self._view, self._heard, self._turns = None, {}, 0
             return
-        names = self._read_decision()
-        lead = self._folder.read(store.LEAD) if store.LEAD in names else None
+        lead = self._folder.read(store.LEAD) if store.LEAD in self._list() else None
         now = self._clock.now()
-        if lead != self._lead[0]:
-            self._lead = lead, now
+        if lead != self._lead:
+            self._lead, self._lead_changed_at = lead, now
         is_ours = lead == [self._me, self._turns]
-        if not is_ours and lead is not None and now - self._lead[1] < self._lease_s:
-            self._view, self._heard, self._turns = None, {}, 0
+        is_taken = lead is not None and now - self._lead_changed_at < self._lease_s
+        if self.stopped or (is_taken and not is_ours):
+            self._step_back()
             return
         # If several take the lead at once, the last write wins, and the rest see that next round.
         self._turns += 1
         self._folder.write(store.LEAD, [self._me, self._turns])
-        if now - self._round_at > self._lease_s:
+        if self._clock.now() - self._round_at > self._lease_s:
             self._heard = {}  # It was we who could not listen.
         self._view = self._gather() if is_ours else None
 
-    def _read_decision(self) -> list[str]:
-        names = os.listdir(
-            self._folder.path
-        )  # On NFS this also ends the caching of "no such file".
-        if store.DECISION in names:
+    def _step_back(self) -> None:
+        self._view, self._heard, self._turns = None, {}, 0
+
+    def _list(self) -> list[str]:
+        names = os.listdir(self._folder.path)  # On NFS this also ends caching of "no such file".
+        if store.DECISION in names and self.decision is None:
             self.decision = decode(Decision, self._folder.read(store.DECISION))
+        self.may_go, self.has_report = _GO in names, store.REPORT in names
         return names
 
     def _gather(self) -> View:
@@ -127,19 +162,23 @@ class Peers:
         for peer in self._folder.peers(".status.json"):
             if peer == self._me:
                 continue
-            with contextlib.suppress(OSError, ValueError):  # Unreadable is out of sight.
+            # Silence is measured before the reading, which may itself be what takes long.
+            asked_at = self._clock.now()
+            try:
                 status, at, evidence = self._heard[peer] = self._listen_to(peer)
-                silent_s = self._clock.now() - at
-                if status.state == "ended" and evidence:
-                    others.append(replace(evidence, snapshot=None))
-                elif silent_s > _SILENT_INTERVALS * status.interval_s:
-                    ranks = tuple(r.rank for r in status.ranks if r.rank is not None)
-                    stub = Evidence(status.node, peer, status.command, status.at, ranks=ranks)
-                    others.append(replace(stub, silent_s=silent_s))
-                elif status.state == "suspect" and evidence and evidence.snapshot:
-                    others.append(evidence)
-                else:
-                    someone_moves = True
+            except (OSError, ValueError):
+                # Out of sight, though a peer that we heard lately may well be moving.
+                before = self._heard.get(peer)
+                someone_moves |= before is not None and asked_at - before.at < self._lease_s
+                continue
+            if status.state == "ended" and evidence:
+                others.append(replace(evidence, snapshot=None))
+            elif asked_at - at > _SILENT_INTERVALS * status.interval_s:
+                others.append(_silent(status, asked_at - at))
+            elif status.state == "suspect" and evidence and evidence.snapshot:
+                others.append(evidence)
+            else:
+                someone_moves = True
         return View(tuple(others), someone_moves)
 
     def _listen_to(self, peer: str) -> _Heard:
@@ -151,5 +190,13 @@ class Peers:
         if status.state not in ("suspect", "ended"):
             evidence = None
         elif not (before and evidence and before.status.evidence_serial == status.evidence_serial):
-            evidence = decode(Evidence, self._folder.read(store.evidence_file(peer)))
+            evidence = self._evidence_of(peer)
         return _Heard(status, self._clock.now(), evidence)
+
+    def _evidence_of(self, peer: str) -> Evidence:
+        return decode(Evidence, self._folder.read(store.evidence_file(peer)))
+
+
+def _silent(last: Status, seconds: float) -> Evidence:
+    ranks = tuple(row.rank for row in last.ranks if row.rank is not None)
+    return Evidence(last.node, last.peer, last.command, last.at, ranks=ranks, silent_s=seconds)

@@ -52,6 +52,17 @@ class Stalls:
         self.is_judge = False  # `latest` covers every peer, and none of them moves
         self.reported = False
 
+    @property
+    def is_telling(self) -> bool:
+        """Whether `latest` shows more than a job that was merely between steps."""
+        if self.latest is None or not self.is_suspect:
+            return False
+        hang, progress = self.latest.hang, self.latest.evidence[0].progress
+        pause_s = progress.longest_pause_s
+        long_idle = hang.idle_s >= max(5.0, pause_s) and hang.verdict.kind != "stall"
+        long_busy = progress.stepped and progress.stalled_s >= max(60.0, 3 * pause_s)
+        return hang.closed or (progress.phase is None and (long_idle or long_busy))
+
     def check(self, now: float, policy: Policy) -> Finding | None:
         """Look if it is time. Returns a finding that calls for action."""
         job, stall = self._job, self._job.stall
