@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
-import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
@@ -51,9 +49,7 @@ class _Inspector:
         self.failed_tasks: list[dict[str, Any]] = []
 
     def threads(self) -> Iterator[dict[str, Any]]:
-        tops = sys._current_frames()
-        del tops[threading.get_ident()]
-        for ident, top in tops.items():
+        for ident, top in frames.of_other_threads().items():
             known = frames.known_threads.get(ident)
             stack = frames.walk(top)
             tid = os.getpid() if ident == forks.main_ident else known and known.native_id

@@ -20,15 +20,10 @@ _filter: Any = None
 
 
 def prepare(watchdog_ident: int | None) -> None:
-    own = threading.get_ident()
-    others = [
-        (ident, frame)
-        for ident, frame in sys._current_frames().items()
-        if ident not in (own, watchdog_ident)
-    ]
+    others = [pair for pair in frames.of_other_threads().items() if pair[0] != watchdog_ident]
     if len(_pending) > _MAX_THREADS:
         _pending.clear()
-    _pending[own] = [
+    _pending[threading.get_ident()] = [
         {"name": frames.thread_name(ident), "frames": frames.describe(frames.walk(top, _MAX_DEPTH))}
         for ident, top in others[:_MAX_THREADS]
     ]

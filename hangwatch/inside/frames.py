@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
+import operator
 import os
 import sys
 import threading
@@ -15,6 +17,22 @@ from hangwatch import wire
 _OWN = os.path.dirname(__file__) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 known_threads: dict[int, threading.Thread] = vars(threading)["_active"]
+
+
+def of_other_threads() -> dict[int, FrameType]:
+    """The innermost frame of each, by its ident."""
+    if (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled():
+        # A collection inside _current_frames can deadlock (CPython gh-106883). map makes these
+        # calls with no bytecode between them, so no other thread finds the collector off.
+        calls = (gc.isenabled, gc.disable, sys._current_frames, gc.enable)
+        was_enabled, _, tops, _ = map(vars(operator)["call"], calls)
+        if not was_enabled:
+            gc.disable()
+    else:
+        tops = sys._current_frames()
+    # With our own frame in it, the result would be a cycle that keeps the job's frames alive.
+    del tops[threading.get_ident()]
+    return dict(tops)
 
 
 def thread_name(ident: int) -> str:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
 import os
 import select
-import signal
 import socket
-import sys
 import time
 
 from hangwatch import wire
@@ -36,11 +35,12 @@ class Watchdog:
             return
         # The thread inherits the mask, so the job's signals go to the job's threads. It is a
         # bare thread, so that the job's threading.enumerate() does not show it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        # The signal module's wrappers would slow each fork, by making enums.
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
             self.ident = _thread.start_new_thread(self._serve, ())
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
     def close(self) -> None:
         if self._owns_descriptor():
@@ -68,9 +68,8 @@ class Watchdog:
 
     def _sample(self) -> None:
         torch_hooks.collect_compiled_steps()
-        cells, tops = pulse.cells, sys._current_frames()
+        cells, tops = pulse.cells, frames.of_other_threads()
         stack = frames.walk(tops.get(cells[wire.STEPPER]) or tops.get(forks.main_ident or 0))
-        del tops  # It holds this very frame, and the cycle would keep the job's frames alive.
         ranks.publish(stack)
         places = frames.describe(stack)
         cells[wire.IN_SCOPE] = any(function in scope_functions for _, _, function in places)
