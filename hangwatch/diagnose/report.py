@@ -71,6 +71,9 @@ def _gaps(evidence: Sequence[Evidence]) -> Iterator[Gap]:
     for snapshot in filter(None, (one.snapshot for one in evidence)):
         for gap in snapshot.gaps:
             whose.setdefault(gap, [])
+        for place in (place for place, site in snapshot.sites.items() if site.edited):
+            file = place.rpartition(":")[0]
+            whose.setdefault(Gap(f"the source of {file}", "it was edited after the job began"), [])
         for p in snapshot.processes:
             for gap in p.gaps:
                 whose[gap].append(words.process_name(p.pid, p.command, p.rank, p.is_rank, p.worker))
