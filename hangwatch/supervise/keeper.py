@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import json
 import os
+import select
 import signal
 import socket
 import time
@@ -18,14 +19,17 @@ from typing import Any, NoReturn
 
 from hangwatch import wire
 from hangwatch.policy import EXIT_INTERRUPTED, Policy
-from hangwatch.store import RunFolder, status_file
-from hangwatch.supervise import environment
+from hangwatch.store import DEFAULT_BASE, RunFolder, status_file
+from hangwatch.supervise import environment, errands
 from hangwatch.supervise.identity import identify, open_folder
 from hangwatch.supervise.witness import Witness
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SI_KERNEL = 0x80
 _PATIENCE_S = 60.0  # for a supervisor that says nothing after the job has ended
+_OPEN_FOLDER_S = 15.0  # open_folder itself gives up sooner, and then tries the temp folder
+_TIDY_FOLDER_S = 2.0
+_STDERR_MS = 500
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -34,8 +38,19 @@ def run(command: Sequence[str], settings: dict[str, Any]) -> int:
 
 
 def _complain(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, os.fsencode(f"hangwatch: {text}\n"))
+    """Dropped if stderr is blocked, since the job's signals and exit status must still pass."""
+    stderr = select.poll()
+    stderr.register(2, select.POLLOUT)
+    if stderr.poll(_STDERR_MS):
+        with contextlib.suppress(OSError):
+            os.write(2, os.fsencode(f"hangwatch: {text}\n")[: select.PIPE_BUF])
+
+
+def _hold_closed_streams() -> None:
+    """Or a socket of ours would take a closed stream's number. The job still finds it closed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 class _Keeper:
@@ -46,6 +61,7 @@ class _Keeper:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, self.awaited)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _hold_closed_streams()
         self.witness = Witness()
 
     def run(self) -> int:
@@ -66,7 +82,10 @@ class _Attempt:
         self._keeper, self._earlier = keeper, earlier
         self._policy = Policy(**keeper.settings)
         self._identity = identify(keeper.command, os.environ)
-        self.folder: RunFolder = open_folder(self._policy, self._identity)
+        path = errands.run(lambda: open_folder(self._policy, self._identity).path, _OPEN_FOLDER_S)
+        self.folder = RunFolder(
+            path or os.path.join(self._policy.out or DEFAULT_BASE, self._identity.run)
+        )
         self._status: int | None = None
         self._outcome: dict[str, Any] | None = None
         self._interrupted = False
@@ -119,6 +138,7 @@ class _Attempt:
             supervise(setup, keeper, link, listener, address, self._keeper.witness.pipe)
         except BaseException as error:
             _complain(f"warning: the supervisor failed with {error!r}")
+        os.closerange(0, 3)  # A thread on a hung mount may outlast us, and would keep stderr open.
         os._exit(0)
 
     def _execute(self, variables: dict[str, str]) -> NoReturn:
@@ -207,8 +227,8 @@ class _Attempt:
         self._supervisor = None
         if self._outcome is None and self._status is None:
             _complain("warning: the supervisor has died; the job goes on, unwatched")
-            with contextlib.suppress(OSError):  # Peers must not take this node for lost.
-                self.folder.remove(status_file(self._identity.peer))
+            status = status_file(self._identity.peer)  # Peers must not take this node for lost.
+            errands.run(lambda: self.folder.remove(status), _TIDY_FOLDER_S)
 
     def _await_supervisor(self) -> None:
         deadline = time.monotonic() + 1  # A thread on a hung file system may keep it forever.
@@ -226,12 +246,10 @@ class _Attempt:
             return signal.SIGINT in signal.sigpending()
 
         self._keeper.witness.stop()
-        tree = Tree(keeper=os.getpid())
+        tree = Tree(keeper=os.getpid(), is_helper=lambda stat: stat.name == errands.PROCESS_NAME)
         teardown = Teardown(tree, self._policy, _complain, hurried=hurried)
         teardown.run(wait_first=True, clean_exit=self._status == 0)
         self._reap()
-        with contextlib.suppress(OSError):
-            self.folder.leave(
-                self._identity.peer, discard=not self._policy.out and self._status == 0
-            )
+        discard = not self._policy.out and self._status == 0
+        errands.run(lambda: self.folder.leave(self._identity.peer, discard=discard), _TIDY_FOLDER_S)
         return EXIT_INTERRUPTED if self._interrupted else self._status or 0

@@ -10,6 +10,7 @@ import time
 from hangwatch import wire
 from hangwatch.capture import proc
 from hangwatch.capture.tree import Tree
+from hangwatch.supervise import errands
 from hangwatch.supervise.host import Host
 from hangwatch.supervise.job import Job
 from hangwatch.supervise.setup import Setup
@@ -24,12 +25,14 @@ def supervise(
     address: str,
     witness: str,
 ) -> None:
-    def is_witness(stat: proc.Stat) -> bool:
-        return stat.parent == keeper and proc.link(f"/proc/{stat.pid}/fd/0") == witness
+    def is_helper(stat: proc.Stat) -> bool:
+        return stat.parent == keeper and (
+            stat.name == errands.PROCESS_NAME or proc.link(f"/proc/{stat.pid}/fd/0") == witness
+        )
 
     stand_apart(lambda _: None)  # Whatever is sent to every process, the keeper reports.
     root = json.loads(link.recv(4096))["job"]
-    tree = Tree([root], keeper=keeper, marker=address, is_helper=is_witness)
+    tree = Tree([root], keeper=keeper, marker=address, is_helper=is_helper)
     outcome = Supervisor(_Kept(Job(setup, tree, root, listener), link)).run()
     with contextlib.suppress(OSError):
         link.send(json.dumps({"status": outcome.status, "again": outcome.again}).encode())
