@@ -6,6 +6,8 @@ that may be abandoned.
 
 from __future__ import annotations
 
+import os
+import selectors
 import subprocess
 import threading
 import time
@@ -49,20 +51,36 @@ def attempt(what: str, reading: Callable[[], T], seconds: float) -> T | Gap:
     return gather(what, {0: reading}, seconds)[0]
 
 
-def run(argv: Sequence[str], seconds: float) -> subprocess.CompletedProcess[str]:
+def run(
+    argv: Sequence[str], seconds: float, most_bytes: int = 1 << 30
+) -> subprocess.CompletedProcess[str]:
     """Like subprocess.run, but it does not wait for a program that cannot be killed."""
+    name, deadline = argv[0].rpartition("/")[2], time.monotonic() + seconds
     child = subprocess.Popen(
-        argv,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        errors="replace",
+        argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )
+    assert child.stdout and child.stderr
+    printed = {child.stdout.fileno(): bytearray(), child.stderr.fileno(): bytearray()}
     try:
-        output, errors = child.communicate(timeout=seconds)
+        with child.stdout, child.stderr, selectors.PollSelector() as selector:
+            for descriptor in printed:
+                selector.register(descriptor, selectors.EVENT_READ)
+            while selector.get_map():
+                if time.monotonic() >= deadline:
+                    raise subprocess.TimeoutExpired(argv, seconds)
+                for key, _ in selector.select(deadline - time.monotonic()):
+                    chunk = os.read(key.fd, 1 << 16)
+                    printed[key.fd] += chunk
+                    if not chunk:
+                        selector.unregister(key.fd)
+                    elif len(printed[key.fd]) > most_bytes:
+                        raise OSError(f"{name} printed more than {most_bytes >> 20} MB")
+        status = child.wait(deadline - time.monotonic())
     except subprocess.TimeoutExpired:
-        child.kill()
-        threading.Thread(target=child.communicate, daemon=True).start()
-        name = argv[0].rpartition("/")[2]
         raise TimeoutError(f"{name} gave no answer within {seconds:g} s") from None
-    return subprocess.CompletedProcess(argv, child.returncode, output, errors)
+    finally:
+        if child.returncode is None:
+            child.kill()
+            threading.Thread(target=child.wait, daemon=True).start()
+    output, errors = (data.decode(errors="replace") for data in printed.values())
+    return subprocess.CompletedProcess(argv, status, output, errors)

@@ -18,6 +18,9 @@ from hangwatch.model.frame import Frame
 from hangwatch.model.snapshot import Gap
 
 SECONDS = 2.0
+_MAX_OUTPUT_BYTES = 32 << 20
+_NONSENSE = "py-spy printed something other than stacks"
+_MISSHAPEN = (TypeError, LookupError, ValueError, AttributeError, OverflowError)
 _WRAPPERS = "/hangwatch/inside/"
 _WANTED_LOCALS = {"_worker_loop": ("worker_id", "index"), "_wrap": ("i",)}
 _side_by_side = threading.Semaphore(max(4, len(os.sched_getaffinity(0))))
@@ -49,8 +52,8 @@ def dump(pid: int, *, with_numbers: bool = False) -> list[SpiedThread] | Gap:
         return data
     try:
         return [_thread(thread, proc.link(f"/proc/{pid}/cwd")) for thread in data]
-    except (TypeError, KeyError, ValueError, AttributeError):
-        return Gap("py-spy's stacks", "py-spy printed something other than stacks")
+    except _MISSHAPEN:
+        return Gap("py-spy's stacks", _NONSENSE)
 
 
 def native_frames(pid: int, tid: int) -> tuple[str, ...] | Gap:
@@ -59,10 +62,13 @@ def native_frames(pid: int, tid: int) -> tuple[str, ...] | Gap:
     if isinstance(data, Gap):
         return Gap("native frames", data.reason, data.remedy)
     names = []
-    for frame in next((t["frames"] for t in data if t["os_thread_id"] == tid), ()):
-        if not frame["module"]:
-            break
-        names.append(f"{frame['name'][:100]} ({os.path.basename(frame['module'])})")
+    try:
+        for frame in next((t["frames"] for t in data if t["os_thread_id"] == tid), ()):
+            if not frame["module"]:
+                break
+            names.append(f"{frame['name'][:100]} ({os.path.basename(frame['module'])})")
+    except _MISSHAPEN:
+        return Gap("native frames", _NONSENSE)
     return tuple(names[:12])
 
 
@@ -87,14 +93,15 @@ def _run(pid: int, *options: str, seconds: float = SECONDS) -> Any:
     if path is None:
         return Gap(what, "py-spy is not installed", "pip install py-spy")
     try:
+        argv = [path, "dump", "--json", *options, "--pid", str(pid)]
         with _side_by_side:
-            done = deadline.run([path, "dump", "--json", *options, "--pid", str(pid)], seconds)
+            done = deadline.run(argv, seconds, _MAX_OUTPUT_BYTES)
         if done.returncode == 0:
             return json.loads(done.stdout)
     except OSError as error:
         return Gap(what, str(error), "`hangwatch doctor` checks py-spy")
     except (ValueError, RecursionError):
-        return Gap(what, "py-spy printed something other than stacks")
+        return Gap(what, _NONSENSE)
     if re.search("permission denied|not permitted", done.stderr, re.IGNORECASE):
         return Gap(what, "ptrace is denied", ptrace_remedy())
     return Gap(what, done.stderr.strip().partition("\n")[0][:200] or "py-spy failed")

@@ -101,6 +101,12 @@ class Member:
         self.pulse = self.pidfd = None
 
 
+def _list_processes() -> set[tuple[int, int]]:
+    """Each pid with the inode of its folder, which is a new one when the pid is reused."""
+    with os.scandir("/proc") as entries:
+        return {(int(entry.name), entry.inode()) for entry in entries if entry.name.isdigit()}
+
+
 class Tree:
     """The descendants of `roots`, and of `keeper` bar hangwatch's own helpers.
 
@@ -118,7 +124,7 @@ class Tree:
     ) -> None:
         self.keeper, self._marker, self._is_helper = keeper, marker, is_helper
         self.members: dict[int, Member] = {}
-        self._strangers: set[int] = set()
+        self._strangers: set[tuple[int, int]] = set()
         self._gone: list[Member] = []
         self.first = next(iter(roots), None)
         for stat in filter(None, map(proc.stat, roots)):
@@ -145,18 +151,18 @@ class Tree:
         self._gone.append(self.members.pop(member.pid))
 
     def discover(self, *, afresh: bool = False) -> None:
-        present = set(proc.numbered("/proc"))
+        present, own = _list_processes(), os.getpid()
         self._strangers = set() if afresh else self._strangers & present
-        unseen = present - self._strangers - self.members.keys() - {os.getpid()}
-        stats = [s for s in map(proc.stat, unseen) if s and not s.is_dead]
-        stats = [s for s in stats if s.parent != os.getpid() or self.keeper == os.getpid()]
+        unseen = {e for e in present - self._strangers if e[0] not in self.members and e[0] != own}
+        stats = [s for s in (proc.stat(pid) for pid, _ in unseen) if s and not s.is_dead]
+        stats = [s for s in stats if s.parent != own or self.keeper == own]
         stats = self._take_children([s for s in stats if not self._is_helper(s)])
         if self._marker and self.keeper is None and stats:
             marked = deadline.attempt("environments", lambda: self._marked(stats), 1)
             for stat in marked if isinstance(marked, list) else ():
                 self.members[stat.pid] = Member(stat)
             self._take_children([s for s in stats if s.pid not in self.members])
-        self._strangers |= unseen - self.members.keys()
+        self._strangers |= {entry for entry in unseen if entry[0] not in self.members}
         if fresh := [member for member in self if member.needs_identifying]:
             deadline.gather("command line", {m.pid: m.identify for m in fresh}, 0.5)
 
@@ -174,10 +180,19 @@ class Tree:
             member = parent
 
     def _take_children(self, stats: list[proc.Stat]) -> list[proc.Stat]:
-        while children := [s for s in stats if s.parent in self.members or s.parent == self.keeper]:
+        while children := [stat for stat in stats if self._is_child(stat)]:
             self.members.update((stat.pid, Member(stat)) for stat in children)
             stats = [stat for stat in stats if stat.pid not in self.members]
         return stats
+
+    def _is_child(self, stat: proc.Stat) -> bool:
+        if stat.parent == self.keeper:
+            return True
+        parent = self.members.get(stat.parent)
+        if parent is None:
+            return False
+        now = proc.stat(parent.pid)  # It may have died unseen, and a stranger have its pid.
+        return now is None or now.started == parent.started
 
     def _marked(self, stats: list[proc.Stat]) -> list[proc.Stat]:
         variable = wire.SUPERVISOR_VARIABLE

@@ -26,6 +26,7 @@ from hangwatch.supervise.setup import Setup
 
 _SCAN_S = 1.0
 _REFRESH_S = 5.0
+_BATCH_S = 0.05  # A job that forks without pause has its new pulses taken in batches.
 _INFERENCE_BUDGET = 0.05  # of a core
 
 
@@ -40,6 +41,7 @@ class Job:
         self.memory = MemoryWatch(tree, self.clock.now, lambda: self.stall.steps)
         self.status: int | None = None
         self._scanned_at = self._refreshed_at = self._infer_at = -_REFRESH_S
+        self._listen_at = 0.0
         self._counts: dict[int, tuple[int, int]] = {}
         self._collectives: dict[int, int] = {}
         self._ranks: set[int] = set()
@@ -52,7 +54,11 @@ class Job:
         """Sleep, but wake for a death, a new pulse, or a message on one of the sockets."""
         poller = select.poll()
         by_descriptor = {member.pidfd: member for member in self.tree if member.pidfd is not None}
-        links = [link.fileno() for link in (*also, self._listener) if link]
+        links = [link.fileno() for link in also]
+        if (deaf_s := self._listen_at - time.monotonic()) > 0:
+            seconds = min(seconds, deaf_s)
+        elif self._listener:
+            links.append(self._listener.fileno())
         for source in (*by_descriptor, *links):
             poller.register(source, select.POLLIN)
         for descriptor, _ in poller.poll(seconds * 1000):
@@ -95,6 +101,8 @@ class Job:
 
     def _take_pulses(self, now: float) -> bool:
         arrived = list(pulses.accept(self._listener)) if self._listener else []
+        for pid in {pid for pid, _ in arrived}.intersection(self.tree.members):
+            self.tree.refresh(self.tree.members[pid])  # The pid may be a new process's by now.
         if any(pid not in self.tree.members for pid, _ in arrived):
             self.tree.discover()
         for pid, pulse in arrived:
@@ -102,12 +110,13 @@ class Job:
                 if member.pulse:
                     member.pulse.close()
                 member.pulse = pulse
-                self.tree.refresh(member)
             else:  # It has come and gone already.
                 self.ledger.read_notes(pid, pulse, now)
                 if pulse.beats:
                     self.stall.progress(now)
                 pulse.close()
+        if arrived:
+            self._listen_at = time.monotonic() + _BATCH_S
         return bool(arrived)
 
     def _read_pulse(self, member: Member, now: float) -> None:
