@@ -68,7 +68,7 @@ class HangWatch(*_callback_classes()):  # type: ignore[misc]
         ranks.tell(trainer.global_rank, trainer.world_size)
         self._enter_stage(trainer, str(getattr(stage, "value", stage)))
 
-    def teardown(self, *_: Any) -> None:
+    def teardown(self, *_: Any, **__: Any) -> None:
         if self._stretch:
             self._stretch.close()
         self._stretch = None

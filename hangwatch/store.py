@@ -81,8 +81,9 @@ class RunFolder:
         return sorted(name.removesuffix(suffix) for name in names if name.endswith(suffix))
 
     def read(self, name: str) -> Any:
-        with open(self.file(name), "rb") as file:
-            return parse_json(file.read(MAX_FILE_BYTES + 1))
+        # Without O_NONBLOCK, a FIFO in a file's place would block forever.
+        with open(os.open(self.file(name), os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return parse_json(file.read(MAX_FILE_BYTES + 1) or b"")
 
     def write(self, name: str, data: object) -> None:
         self.write_text(name, json.dumps(data, separators=(",", ":")))

@@ -40,16 +40,20 @@ class Ledger:
     def read_notes(self, writer: int, pulse: Pulse, now: float) -> None:
         for kind, pid, value in pulse.new_notes():
             if kind == wire.CHILD_ENDED:
-                if value and pid not in self._deaths:  # It may have lived too briefly to be seen.
-                    self._deaths[pid] = Death(now, pid, writer, "a child process")
-                    self._groups[pid], self._sizes[pid] = pid, 0
-                self.note_status(pid, value)
+                self.note_reaped(Death(now, pid, writer, "a child process"), value)
             elif pid != writer:  # A process that signals itself was not retired by its job.
                 self.note_signal(pid, value, now)
 
     def note_signal(self, target: int, number: int, now: float) -> None:
         """`target` is as kill takes it: a pid, a negated process group, or 0 for the whole job."""
         self._signals.append((now, target, number))
+
+    def note_reaped(self, stand_in: Death, status: int) -> None:
+        """`stand_in` serves if the process lived too briefly to be seen."""
+        if status and stand_in.pid not in self._deaths:
+            self._deaths[stand_in.pid] = stand_in
+            self._groups[stand_in.pid], self._sizes[stand_in.pid] = stand_in.pid, 0
+        self.note_status(stand_in.pid, status)
 
     def note_status(self, pid: int, status: int) -> None:
         if pid in self._deaths:
@@ -131,7 +135,7 @@ class Ledger:
         return replace(
             death,
             frame=frame,
-            source=reading.site.text if reading else None,
+            site=reading.site if reading else None,
             indices=pulse.indices(),
             batch_size=pulse.cells[wire.INDEX_COUNT],
             error=error.get("error"),

@@ -36,7 +36,6 @@ class StepInference:
         self._tree, self._sources = tree, sources
         self._before: dict[int, _Signs] = {}
         self._has_torch: set[int] = set()
-        self.gap: Gap | None = None
 
     def update(self) -> None:
         candidates = [m for m in self._tree if m.is_python and not m.pulse and not m.role.is_worker]
@@ -63,7 +62,7 @@ class StepInference:
         self._has_torch.add(pid)
         spied = pyspy.dump(pid, with_numbers=pid not in self._before)
         if isinstance(spied, Gap):
-            self.gap, spied = spied, []
+            spied = []
         learn_role(member, spied)
         opened = files.descriptors(pid)
         workers = [m for m in self._tree if m.role.is_worker and member in self._tree.ancestors(m)]

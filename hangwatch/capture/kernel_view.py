@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hangwatch.capture import proc
 from hangwatch.capture.calls import CallReader
@@ -19,7 +19,9 @@ class Counters(NamedTuple):
     major_faults: int = 0
 
     def since(self, earlier: Counters) -> Counters:
-        return self._make(max(0, now - then) for now, then in zip(self, earlier, strict=True))
+        pairs = zip(self, earlier, strict=True)
+        changes: list[Any] = [max(0, now - then) for now, then in pairs]
+        return Counters(*changes)
 
 
 class Task(NamedTuple):

@@ -139,10 +139,10 @@ class MemoryWatch:
             if not isinstance(spied, Gap):
                 spied.sort(key=lambda thread: (not thread.holds_gil, thread.tid != pid))
                 if frame := next(filter(None, (blamed_frame(t.frames) for t in spied)), None):
-                    self._holders[pid] = replace(holder, frame=frame, source=None)
+                    self._holders[pid] = replace(holder, frame=frame, site=None)
                     self._sources.load([(frame, time.time())])
                     if reading := self._sources.get(frame):
-                        self._holders[pid] = replace(holder, frame=frame, source=reading.site.text)
+                        self._holders[pid] = replace(holder, frame=frame, site=reading.site)
 
     def _read_paging(self, members: list[Member], now: float) -> None:
         before, self._paging_read_at = self._storage, now

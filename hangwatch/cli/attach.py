@@ -6,8 +6,9 @@ import argparse
 import os
 from collections.abc import Iterator
 
-from hangwatch.capture import proc
+from hangwatch.capture import proc, pyspy
 from hangwatch.model import words
+from hangwatch.model.snapshot import Gap
 from hangwatch.policy import EXIT_STALLED, Policy, UsageError, parse_settings
 from hangwatch.supervise.attached import Attached, find_job
 from hangwatch.supervise.identity import identify, open_folder
@@ -62,7 +63,7 @@ def _introduce(job: Job, policy: Policy) -> Iterator[str]:
     steps = "steps come from its heartbeats" if job.pulses() else "steps are inferred from outside"
     action = "is only reported" if policy.on_stall == "report" else "ends the job"
     yield f"{steps}; a stall {action}; Ctrl-C detaches"
-    if gap := job.inference.gap:
+    probe = next((m.pid for m in members if m.is_python and m.pulse is None), None)
+    if isinstance(gap := probe and pyspy.dump(probe), Gap) and gap.remedy:
         yield f"warning: cannot read the job's stacks: {gap.reason}; verdicts will lack lines"
-        if gap.remedy:
-            yield f"help: {gap.remedy}"
+        yield f"help: {gap.remedy}"

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hangwatch.diagnose import growth
+from hangwatch.diagnose.explain import pointing_at
 from hangwatch.model import words
 from hangwatch.model.evidence import Death, Evidence, Holder, Memory
 from hangwatch.model.frame import Frame
 from hangwatch.model.report import Culprit, Verdict
+from hangwatch.model.snapshot import Site
 
 _CRASHES = {
     signal.SIGSEGV: "native code touched memory that is not its own",
@@ -66,21 +68,17 @@ def _is_fatal(death: Death, evidence: Evidence, hung: bool, failed: bool) -> boo
     return failed and (trains or death.worker is not None)
 
 
-def _name(death: Death) -> str:
+def _name(death: Death | Holder) -> str:
     return words.process_name(death.pid, death.command, death.rank, death.is_rank, death.worker)
 
 
-def _culprit(
-    evidence: Evidence, who: Death | Holder, frame: Frame | None, source: str | None
-) -> Culprit:
-    culprit = Culprit(evidence.node, who.rank, who.worker, who.pid)
+def _blaming(
+    verdict: Verdict, who: Death | Holder, frame: Frame | None, site: Site | None
+) -> Verdict:
+    culprit = replace(verdict.culprit, rank=who.rank, worker=who.worker, pid=who.pid)
     if isinstance(who, Death):
         culprit = replace(culprit, indices=who.indices or None, position=who.position)
-    if frame is None:
-        return culprit
-    return replace(
-        culprit, file=frame.file, line=frame.line, function=frame.function, source=source
-    )
+    return pointing_at(replace(verdict, culprit=culprit, who=_name(who)), frame, site)
 
 
 def _last_seen(name: str, frame: Frame | None) -> Iterator[str]:
@@ -107,8 +105,8 @@ def signal_verdict(evidence: Evidence, death: Death) -> Verdict:
             "ask who sends signals here: the scheduler (sacct), a user, or a daemon that guards "
             "memory (journalctl -u earlyoom -u systemd-oomd)"
         )
-    culprit = _culprit(evidence, death, death.frame, death.source)
-    return Verdict(kind, "proven", summary, culprit, tuple(facts), help_, name)
+    verdict = Verdict(kind, "proven", summary, Culprit(evidence.node), tuple(facts), help_)
+    return _blaming(verdict, death, death.frame, death.site)
 
 
 def oom_verdict(evidence: Evidence, victim: Death) -> Verdict:
@@ -152,19 +150,15 @@ def _memory_verdict(
     died = victim if victim and (guilty is None or guilty.pid == victim.pid) else None
     witness = guilty if guilty and guilty.frame else died or guilty
     blamed = died or guilty
-    culprit, who = Culprit(evidence.node), ""
-    if blamed and witness:
-        culprit = _culprit(evidence, blamed, witness.frame, witness.source)
-        who = words.process_name(
-            blamed.pid, blamed.command, blamed.rank, blamed.is_rank, blamed.worker
-        )
-        facts += _last_seen(who, witness.frame)
+    if witness:
+        facts += _last_seen(_name(witness), witness.frame)
     help_ = rise.advice if rise else "ask for more memory, or use fewer DataLoader workers"
     struck = seen.get(victim.pid) if victim else guilty
     if struck and struck.writing:
         facts.append(f"open for writing, and may be cut short: {', '.join(struck.writing[:4])}")
         help_ += ". Write checkpoints through hangwatch.atomic_write, which keeps the old one whole"
-    return Verdict("oom-kill", certainty, summary, culprit, tuple(facts), help_, who)
+    verdict = Verdict("oom-kill", certainty, summary, Culprit(evidence.node), tuple(facts), help_)
+    return _blaming(verdict, blamed, witness.frame, witness.site) if blamed and witness else verdict
 
 
 def _limit_facts(memory: Memory, until: float) -> Iterator[str]:
@@ -190,11 +184,8 @@ def _shm_verdict(evidence: Evidence, deaths: list[Death], hung: bool) -> Verdict
         return None
     size = f" ({words.size(memory.dev_shm_size)})" if memory.dev_shm_size else ""
     facts = [f"{words.size(peak)} of it was in use at the last reading"]
-    culprit, who = Culprit(evidence.node), ""
     if death := next(iter(bus_errors or refused), None):
-        who, frame = _name(death), death.error_frame or death.frame
-        culprit = _culprit(evidence, death, frame, death.source if frame == death.frame else None)
-        facts.insert(0, f"{who} " + (f"got {death.error}" if refused else "died of SIGBUS"))
+        facts.insert(0, _name(death) + (" died of SIGBUS" if bus_errors else f" got {death.error}"))
     facts += errors[:1]
     help_ = (
         "enlarge it (docker run --shm-size, or a memory emptyDir in Kubernetes). Batches from "
@@ -202,7 +193,13 @@ def _shm_verdict(evidence: Evidence, deaths: list[Death], hung: bool) -> Verdict
         "prefetch_factor or the batch size"
     )
     summary = f"shared memory in /dev/shm{size} ran out"
-    return Verdict("shm-exhausted", "proven", summary, culprit, tuple(facts), help_, who)
+    verdict = Verdict(
+        "shm-exhausted", "proven", summary, Culprit(evidence.node), tuple(facts), help_
+    )
+    if death is None:
+        return verdict
+    frame = death.error_frame or death.frame
+    return _blaming(verdict, death, frame, death.site if frame == death.frame else None)
 
 
 def survived(evidence: Evidence) -> Iterator[tuple[int, Verdict]]:

@@ -12,6 +12,7 @@ from hangwatch.diagnose.scene import Absent, Actor, Scene
 from hangwatch.model import words
 from hangwatch.model.frame import Frame
 from hangwatch.model.report import Culprit, Link, Verdict
+from hangwatch.model.snapshot import Site
 
 _MAX_LINKS = 10
 _EXIT_HELP = {
@@ -34,17 +35,17 @@ def explain(scene: Scene, graph: Graph, path: list[Any], proven: bool, stalled_s
     # A thread with no line of the user's is blamed at the line of whoever waits for it.
     witness = next((actor for actor in witnesses if actor.blamed), witnesses[0])
     frame = fault.frame or witness.blamed or next(iter(witness.frames), None)
-    site = witness.site(frame)
-    culprit = _culprit(guilty, frame, site.text if site else None)
+    culprit = _culprit(guilty)
     who = guilty.name
     if isinstance(guilty, Actor) and (len(scene.evidence) > 1 or scene.is_partial):
         who += f" on {culprit.node}"
-    links = list(_links(graph, [*path, *loop], path[-1], guilty))
+    sides = (party for one in fault.sides if one in graph.waits for party in graph.waits[one].on)
+    links = list(_links(graph, list(dict.fromkeys([*path, *loop, *sides])), guilty))
     if len(links) > _MAX_LINKS:
         skipped = len(links) - _MAX_LINKS + 1
         links[3 : 3 + skipped] = [Link(f"{skipped} more", "each wait for the next")]
     facts = [*fault.facts, *_loading(guilty), *_gpu_use(scene)]
-    return Verdict(
+    verdict = Verdict(
         kind=fault.kind,
         certainty="proven" if proven else "likely",
         summary=f"{who} {fault.summary}",
@@ -54,10 +55,19 @@ def explain(scene: Scene, graph: Graph, path: list[Any], proven: bool, stalled_s
         who=who,
         links=tuple(links),
         stalled_s=stalled_s,
-        excerpt=site.around if site else (),
-        excerpt_from=site.around_from if site else 0,
         partial=scene.is_partial,
     )
+    return pointing_at(verdict, frame, witness.site(frame))
+
+
+def pointing_at(verdict: Verdict, frame: Frame | None, site: Site | None) -> Verdict:
+    if frame is None:
+        return verdict
+    culprit = replace(verdict.culprit, file=frame.file, line=frame.line, function=frame.function)
+    if site is None:
+        return replace(verdict, culprit=culprit)
+    culprit = replace(culprit, source=site.text)
+    return replace(verdict, culprit=culprit, excerpt=site.around, excerpt_from=site.around_from)
 
 
 def _fault(graph: Graph, path: list[Any]) -> Fault:
@@ -74,15 +84,11 @@ def _fault(graph: Graph, path: list[Any]) -> Fault:
     return Fault("exit-hang", summary, _EXIT_HELP[kind], facts=fault.facts)
 
 
-def _culprit(guilty: Actor | Absent, frame: Frame | None, source: str | None) -> Culprit:
-    place = Culprit()
-    if frame:
-        place = Culprit(file=frame.file, line=frame.line, function=frame.function, source=source)
+def _culprit(guilty: Actor | Absent) -> Culprit:
     if isinstance(guilty, Absent):
-        return replace(place, rank=guilty.rank, node=guilty.node)
+        return Culprit(rank=guilty.rank, node=guilty.node)
     process, lineage = guilty.process, (guilty.home, *guilty.home.ancestors())
-    return replace(
-        place,
+    return Culprit(
         node=guilty.home.machine.evidence.node,
         rank=process.rank,
         worker=process.worker,
@@ -93,15 +99,12 @@ def _culprit(guilty: Actor | Absent, frame: Frame | None, source: str | None) ->
     )
 
 
-def _links(graph: Graph, nodes: Sequence[Any], root: Any, guilty: object) -> Iterator[Link]:
+def _links(graph: Graph, nodes: Sequence[Any], guilty: Actor | Absent) -> Iterator[Link]:
     for node in nodes:
         if does := graph.waits[node].does:
             actor = speaker(node)
             place = f", at {actor.blamed.place}" if actor and actor.blamed else ""
-            is_guilty = actor is guilty or (
-                node is root and not any(speaker(n) is guilty for n in nodes)
-            )
-            yield Link(node.name, does + place, is_guilty)
+            yield Link(node.name, does + place, actor is guilty or node.name == guilty.name)
 
 
 def _loading(guilty: Actor | Absent) -> Iterator[str]:

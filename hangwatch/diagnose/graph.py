@@ -41,6 +41,7 @@ class Fault:
     evident: bool = False  # a root even though other waits lead on from it
     vague: bool = False  # nothing backs it, so any other fault explains more
     blame: Any = None  # the guilty thread, if not the one that waits
+    sides: tuple[Any, ...] = ()  # threads that disagree, whose waits all belong in the chain
     frame: Frame | None = None
     facts: tuple[str, ...] = ()
 

@@ -176,7 +176,7 @@ class Home:
         if parent and parent.process.python and (process.forked or " -c " in process.command):
             of_rank = "" if process.rank is None else f" of rank {process.rank}"
             return f"child process {process.pid}{of_rank}"
-        if process.pid == self.machine.snapshot.root:
+        if process.pid == self.machine.snapshot.root and not self.machine.scene.ranks:
             return "the main process"
         return words.process_name(process.pid, process.command, process.rank, False, None)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from hangwatch.model.frame import Frame
-from hangwatch.model.snapshot import Paging, Snapshot
+from hangwatch.model.snapshot import Paging, Site, Snapshot
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +82,7 @@ class Holder:
     is_rank: bool = False
     worker: int | None = None
     frame: Frame | None = None
-    source: str | None = None
+    site: Site | None = None
     writing: tuple[str, ...] = ()
     paging: Paging | None = None
 
@@ -115,7 +115,7 @@ class Death:
     expected: bool = False  # the job itself, or a signal to the whole job, ended it
     outlived: bool = False  # more steps followed
     frame: Frame | None = None  # last seen, up to a second before
-    source: str | None = None
+    site: Site | None = None
     indices: tuple[int, ...] = ()
     batch_size: int = 0
     error: str | None = None

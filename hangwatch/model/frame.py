@@ -53,6 +53,8 @@ def _classify(file: str) -> tuple[str, bool]:
         return match[1].replace("/", "."), False
     if match := _STDLIB.fullmatch(file):
         return (match[1] or match[2]).replace("/", "."), True
+    if re.search(r"/bin/(torchrun|accelerate|deepspeed|ft_launcher)$", file):
+        return "torch.launcher", False
     # A torch that was built in place.
     match = re.fullmatch(r".*/(torch/(?:distributed|utils|autograd|nn|optim)/.+)\.py", file)
     return (match[1].replace("/", ".") if match else ""), False

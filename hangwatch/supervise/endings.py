@@ -74,7 +74,7 @@ class Endings:
         # A peer that was the judge when the signal came has seen the job whole.
         is_reported = self.told_to_end and self._peers.has_report and not self._stalls.reported
         if not is_reported:
-            parts = ["hangwatch ends it" if running else "it has ended", plan.outcome]
+            parts = ["ended by hangwatch" if running else "ended by this fault", plan.outcome]
             outcome = "; ".join(filter(None, parts))
             self._outlet.publish(build_report(evidence, verdict, hang, outcome, status))
         if policy.on_stall == "requeue" and slurm.job_id():

@@ -10,6 +10,7 @@ import time
 from hangwatch import wire
 from hangwatch.capture import proc
 from hangwatch.capture.tree import Tree
+from hangwatch.model.evidence import Death
 from hangwatch.supervise import errands
 from hangwatch.supervise.host import Host
 from hangwatch.supervise.job import Job
@@ -58,6 +59,9 @@ class _Kept(Host):
                     continue
                 self.job.ledger.note_status(message["reaped"], message["status"])
                 if message["reaped"] == self.job.root:
+                    now, command = self.job.clock.now(), self.job.setup.command
+                    root = Death(now, self.job.root, self._keeper, command, is_root=True)
+                    self.job.ledger.note_reaped(root, message["status"])
                     self.job.status, self._reaped = wire.shell_status(message["status"]), True
             self.is_abandoned, self.job.tree.keeper = True, None
         if self._reaped and time.monotonic() - self._greeted_at > 5:

@@ -31,7 +31,7 @@ class Outlet:
         self._notifier = Notifier(self.console.say)
         self._warnings: dict[Hashable, Notice] = {}
         self._complained = self._folder_hangs = False
-        self.notify_command: str | None = None
+        self.notify_command: str | None = setup.settings.get("notify")
         self.keeps_folder = bool(setup.settings.get("out") or setup.earlier)
         self.evidence_serial = 0
 
@@ -77,11 +77,12 @@ class Outlet:
         if report.verdict:
             shown = replace(report, warnings=())  # They were printed as they came.
             self.console.show(text.render(shown, colour=self.console.colour, folder=folder.path))
-            summary = f"{report.verdict.kind}: {report.verdict.summary}"
-            self._notify(report, "verdict", report.verdict.kind, summary)
         else:
             self.console.say(f"{report.outcome}; its stacks are saved in {folder.path}")
         self._flush_files()
+        if report.verdict:  # The command may want to send the saved files.
+            summary = f"{report.verdict.kind}: {report.verdict.summary}"
+            self._notify(report, "verdict", report.verdict.kind, summary)
         self.console.flush()
 
     def save_evidence(self, evidence: Evidence) -> None:

@@ -10,7 +10,6 @@ from hangwatch.diagnose.graph import Fault, Wait
 from hangwatch.diagnose.scene import Absent, Actor, Home, Party
 from hangwatch.diagnose.waits.absence import account_for
 from hangwatch.diagnose.waits.held_up import Held, held_up
-from hangwatch.diagnose.waits.parties import at
 from hangwatch.model import words
 
 _SAME_SHAPES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "reduce")
@@ -120,6 +119,11 @@ class _Standings:
         if recorder is None or not first.is_recorded or first.entry.point_to_point:
             return False
         group, sequence = _slot(first)
+        here = (e for e in recorder.pending if (e.group, e.sequence) == (group, sequence))
+        if any(
+            entry.operation != first.entry.operation for entry in here if not entry.point_to_point
+        ):
+            return False  # It started another collective in this place, and went on.
         still_pending = any(e.group == group and e.sequence <= sequence for e in recorder.pending)
         # Under gloo a collective that was started goes on by itself; a GPU runs them in order.
         queued = still_pending and first.entry.backend != "gloo" and other is not None
@@ -129,12 +133,8 @@ class _Standings:
         first = side[0]
         missing = [rank for rank in self._members(first) if not self._has_arrived(rank, first)]
         absence = account_for(missing, first.actor.home)
-        rivals = (
-            []
-            if first.peer is not None
-            else [other for other in self._sides[_slot(first)].values() if other[0].peer is None]
-        )
-        disagree = len(rivals) > 1 and not first.entry.point_to_point
+        rivals = [one for one in self._sides[_slot(first)].values() if not one[0].is_pairwise]
+        disagree = len(rivals) > 1 and not first.is_pairwise
         elsewhere = [self._held[rank] for rank in missing if rank in self._held]
         does = f"wait{'s' if len(side) == 1 else ''} in {first.label}{_group_note(first)}"
         if missing:
@@ -217,10 +217,8 @@ def _mismatch(sides: list[list[Held]], evident: bool) -> Fault:
 
     sides = sorted(sides, key=suspicion)
     odd, usual = sides[0][0], sides[-1][0]
-    facts = [
-        f"{_ranks(side)}: {side[0].label}{_group_note(side[0])}{at(side[0].actor.blamed)}"
-        for side in sides[:_MAX_SIDES]
-    ]
+    shown = tuple(side[0].actor for side in (*sides[: _MAX_SIDES - 1], sides[-1]))
+    facts = []
     if len(sides) > 1 and suspicion(sides[0])[:2] == suspicion(sides[1])[:2]:
         facts.append("nothing decides which side is wrong; check both")
     help_ = _MISMATCH_HELP
@@ -238,7 +236,13 @@ def _mismatch(sides: list[list[Held]], evident: bool) -> Fault:
         f"{usual.label}{_group_note(usual)}"
     )
     return Fault(
-        "collective-mismatch", summary, help_, evident, blame=odd.actor, facts=tuple(facts)
+        "collective-mismatch",
+        summary,
+        help_,
+        evident,
+        blame=odd.actor,
+        sides=shown,
+        facts=tuple(facts),
     )
 
 

@@ -36,6 +36,10 @@ class Held(NamedTuple):
         return bool(self.entry.backend)
 
     @property
+    def is_pairwise(self) -> bool:
+        return self.peer is not None or self.entry.point_to_point
+
+    @property
     def label(self) -> str:
         shapes = f" of {self.entry.shapes}" if self.entry.shapes else ""
         return f"{self.entry.operation}{shapes}{' (in backward)' if self.in_backward else ''}"
@@ -56,7 +60,8 @@ def held_up(actor: Actor) -> Held | None:
     blocked = actor.calls("futex", "other") and not actor.works and not top.is_stdlib
     awaits = bool(_AWAITS_WORK.search(actor.top_line)) and not top.is_stdlib
     spins_on_work = _spins_on_work(actor)
-    by_torch = (in_backward or top.module.startswith(_WRAPPERS)) and not top.is_users
+    by_torch = in_backward or any(actor.top_frames(wrapper) for wrapper in _WRAPPERS)
+    by_torch = by_torch and not top.is_users and not _takes_lock(actor)
     if pending:
         if named and not on_gpu:
             return Held(actor, pending[-1], sure=not actor.has_timeout)
@@ -64,7 +69,9 @@ def held_up(actor: Actor) -> Held | None:
         if named or spins_on_work or (blocked and (awaits or by_torch)):
             sure = one_group and not on_gpu and not (awaits and actor.has_timeout)
             return Held(actor, pending[0], sure and not _has_deadline(actor), in_backward)
-        if on_gpu and _waits_for_gpu(actor):
+        # Compiled code and extensions wait for collectives too, under frames of any kind.
+        in_native_code = blocked and not _takes_lock(actor) and not actor.has_timeout
+        if _waits_for_gpu(actor) if on_gpu else in_native_code:
             return Held(actor, pending[0], False, in_backward)
         return None
     if any(ref.kind == "work" and ref.depth == 0 for ref in actor.thread.refs) and awaits:
@@ -75,6 +82,14 @@ def held_up(actor: Actor) -> Held | None:
         operation = "all_reduce" if in_backward else "a collective"
         return Held(actor, Collective("", 0, "", operation), False, in_backward)
     return None
+
+
+def _takes_lock(actor: Actor) -> bool:
+    site = actor.site(actor.frames[0])
+    named = [actor.ref(0, expr) for expr in site.mentions] if site else []
+    return any(ref and (ref.lock or ref.kind == "queue") for ref in named) or bool(
+        re.search(r"^with |\.acquire\(", actor.top_line)
+    )
 
 
 def _loop_head(actor: Actor) -> str:
@@ -99,7 +114,9 @@ def _has_deadline(actor: Actor) -> bool:
         return False
     near = site.around[max(0, frame.line - site.around_from - 3) :]
     return bool(
-        re.search(r"\b(and|or|break|raise|monotonic|perf_counter|time\(\))", " ".join(near))
+        re.search(
+            r"\b(and|or|break|raise|return|monotonic|perf_counter|time(?=\())\b", " ".join(near)
+        )
     )
 
 
@@ -110,8 +127,7 @@ def _waits_for_gpu(actor: Actor) -> bool:
         return False
     if actor.calls("read", "write", "open", "sleep", "wait", "flock", "fault"):
         return False
-    takes_lock = any(ref.depth == 0 and ref.lock for ref in thread.refs)
     by_torch = top.module.startswith("torch.")
-    return not takes_lock and (
+    return not _takes_lock(actor) and (
         by_torch or bool(_SYNCS_GPU.search(actor.top_line)) or actor.process.recorder is not None
     )

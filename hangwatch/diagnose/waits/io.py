@@ -27,13 +27,15 @@ def transfer(actor: Actor) -> Wait | None:
     call = actor.thread.call
     if actor.thread.loop:
         return _task_on_stream(actor)
+    if call and not call.ends and call.name != "futex" and _on_connection(actor):
+        return _between_processes(actor, _named_pipe(actor))
     if call is None or call.name not in ("read", "write", "poll", "open", "connect", "fault"):
         return None
     local = [end for end in call.ends if end.kind in ("pipe", "unix")]
     outer = [end for end in call.ends if end.kind not in ("pipe", "unix", "other")]
     if outer:
         return _outside_world(actor, outer[0])
-    if local or (not call.ends and _on_connection(actor)):
+    if local:
         return _between_processes(actor, local)
     if call.name == "poll":
         return None
@@ -42,6 +44,17 @@ def transfer(actor: Actor) -> Wait | None:
 
 def _on_connection(actor: Actor) -> bool:
     return bool(actor.top_frames("multiprocessing.connection") or actor.top_frames("subprocess"))
+
+
+def _sends(actor: Actor) -> bool:
+    return actor.calls("write") or actor.is_in("multiprocessing.connection", "_send")
+
+
+def _named_pipe(actor: Actor) -> list[End]:
+    """Where the system call cannot be read, the watchdog still knows the connection's pipe."""
+    keys = [ref.key for ref in actor.thread.refs if ref.expr == "self" and ref.key[:5] == "pipe:"]
+    side = "r" if _sends(actor) else "w"
+    return [End(key, "pipe", _sends(actor), f"{side}:{key}") for key in keys[:1]]
 
 
 def _task_on_stream(actor: Actor) -> Wait | None:
@@ -54,7 +67,7 @@ def _task_on_stream(actor: Actor) -> Wait | None:
 
 def _between_processes(actor: Actor, ends: list[End]) -> Wait:
     machine = actor.home.machine
-    writing = any(end.writing for end in ends) or actor.calls("write")
+    writing = any(end.writing for end in ends) or _sends(actor)
     on: list[Actor] = []
     rescuers: list[Actor] = []
     all_in_job = bool(ends)

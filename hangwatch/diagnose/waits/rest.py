@@ -129,9 +129,10 @@ def native_wait(actor: Actor) -> Wait | None:
 def _unseen_work(actor: Actor) -> float | None:
     """A kernel on its GPU, or the threads of a native library."""
     process = actor.process
-    if process.gpu_percent and not (process.recorder and process.recorder.pending):
-        return 0.0
-    return process.native_idle_s
+    pending = process.recorder.pending if process.recorder else ()
+    if any(entry.backend == "nccl" for entry in pending):
+        return None  # Its GPU and NCCL's threads spin, whatever happens.
+    return 0.0 if process.gpu_percent else process.native_idle_s
 
 
 def running_or_sleeping(actor: Actor) -> Wait:

@@ -1,0 +1,121 @@
+"""`attach` and `dump`, on jobs with no hangwatch inside."""
+
+import json
+import os
+import threading
+
+import psutil
+import pytest
+from harness import HANGWATCH, hangwatch, marked_lines
+
+DEADLOCK = """\
+import threading
+lock = threading.Lock()
+with lock:
+    print("ready")
+    with lock:  # culprit
+        pass
+"""
+DDP = """\
+import os, threading, time, torch, torch.distributed as dist
+lock = threading.Lock()
+class Rows:
+    def __len__(self):
+        return 10**6
+    def __getitem__(self, index):
+        with lock:
+            if os.environ["RANK"] == "1" and index % 2 and os.path.exists("hang"):
+                print("stuck", os.getpid())
+                with lock:  # culprit
+                    pass
+        return torch.ones(4)
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+for step, x in enumerate(torch.utils.data.DataLoader(Rows(), 1, num_workers=2)):
+    model(x).sum().backward()
+    time.sleep(0.05)
+    if step == 3 and dist.get_rank() == 0:
+        print("training")
+"""
+
+
+def test_it_only_reports_and_ctrl_c_leaves_the_job_as_it_was(sandbox):
+    sandbox.write(DEADLOCK)
+    job = sandbox.start("python", "train.py")
+    job.wait_for("ready")
+    watcher = sandbox.start(HANGWATCH, "attach", job.pid, "--timeout=1", "--out=out")
+    watcher.wait_for("left running")
+    watcher.press_ctrl_c()
+    assert watcher.wait() == 1
+    assert job.popen.poll() is None
+    assert watcher.verdict()["culprit"]["line"] in marked_lines(DEADLOCK)
+
+
+def test_it_exits_0_when_the_job_ends_well(sandbox):
+    job = sandbox.start("sh", "-c", "until [ -e done ]; do sleep 0.1; done")
+    watcher = sandbox.start(HANGWATCH, "attach", job.pid)
+    watcher.wait_for("watching")
+    (sandbox.folder / "done").touch()
+    assert watcher.wait() == 0
+    assert not (sandbox.folder / "hangwatch-runs").exists()
+
+
+def test_it_takes_in_neither_the_shell_nor_its_other_jobs(sandbox):
+    sandbox.write(DEADLOCK)
+    shell = sandbox.start("sh", "-c", "sleep 600 & python train.py; sleep 601")
+    shell.wait_for("ready")
+    (python,) = (p for p in psutil.Process(shell.pid).children() if p.name() == "python")
+    watcher = sandbox.start(HANGWATCH, "attach", python.pid, "--timeout=1", "--on-stall=kill")
+    assert watcher.wait() == 124
+    assert not python.is_running() and shell.popen.poll() is None
+    assert ["sleep", "600"] in [process.cmdline() for process in sandbox.processes()]
+
+
+def test_dump_uses_the_heartbeats_of_a_watched_job(sandbox):
+    source = "import hangwatch, time\nprint('ready')\nwhile True: hangwatch.beat(); time.sleep(0.1)"
+    job = sandbox.run(source)
+    job.wait_for("ready")
+    done = hangwatch("dump", job.pid)
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "hangwatch: making progress")
+    assert "train.py:3" in done.stdout
+
+
+@pytest.mark.torch
+def test_from_a_worker_it_finds_the_whole_job(sandbox):
+    sandbox.write(DDP)
+    job = sandbox.start(*sandbox.torchrun())
+    job.wait_for("training")
+    healthy = hangwatch("dump", job.pid)
+    assert (healthy.returncode, healthy.stdout.splitlines()[0]) == (0, "hangwatch: making progress")
+    (sandbox.folder / "hang").touch()
+    job.wait_for("stuck")
+    worker = job.output.split("stuck")[1].split()[0]
+    dumped = json.loads(hangwatch("dump", worker, "--format=json").stdout)["verdict"]
+    watcher = sandbox.start(
+        HANGWATCH, "attach", worker, "--timeout=2", "--on-stall=kill", "--out=out"
+    )
+    assert watcher.wait() == 124
+    assert "ranks 0-1, 4 DataLoader workers" in watcher.output
+    for verdict in (dumped, watcher.verdict()):
+        culprit = verdict["culprit"]
+        assert (verdict["kind"], culprit["rank"], culprit["worker"]) == ("lock-deadlock", 1, 1)
+        assert culprit["line"] in marked_lines(DDP)
+    sandbox.assert_nothing_left()
+
+
+@pytest.mark.parametrize("command", ["attach", "dump"])
+def test_bad_pids(tmp_path, command):
+    release = threading.Event()
+    thread = threading.Thread(target=release.wait)
+    thread.start()
+    causes = {
+        2**22 + 1: "there is no process",
+        1: "pid 1",
+        thread.native_id: f"is a thread; its process is {os.getpid()}",
+        os.getpid(): "is what this command runs in",
+        "x": "invalid int",
+    }
+    results = {cause: hangwatch(command, pid, cwd=tmp_path) for pid, cause in causes.items()}
+    release.set()
+    for cause, done in results.items():
+        assert (done.returncode, done.stderr.count("\n")) == (125, 1) and cause in done.stderr

@@ -1,0 +1,88 @@
+"""Random wait graphs with a planted root, among bystanders."""
+
+import itertools
+import random
+
+import pytest
+
+from hangwatch.diagnose.graph import PRECEDENCE, Fault, Graph, Wait
+
+ROOTS = ("cycle", "gone", "working", "polling")
+
+
+def plant(rng, shape):
+    """The waits, the stalled ranks, and the nodes that it is right to blame."""
+    waits = {}
+
+    def add(**fields):
+        waits[len(waits)] = Wait("waits", **fields)
+        return len(waits) - 1
+
+    def fault(kind, **fields):
+        return Fault(kind, "", "", **fields)
+
+    if shape == "cycle":
+        size = rng.randint(1, 6)
+        for n in range(size):
+            add(on=[(n + 1) % size], sure=True, fault=fault("lock-deadlock"))
+    elif shape == "gone":
+        add(sure=True, fault=fault("queue-starved"))
+    else:
+        add(timed=True, fault=fault("busy-loop"))
+    guilty = list(waits)
+    idle = [add(sure=True) for _ in range(rng.randint(1, 5))]
+    victims = list(guilty)
+    for _ in range(rng.randint(1, 60)):
+        # Each could be a root by its own account, and of any kind, but waits on towards ours.
+        on = rng.sample(victims, rng.randint(1, min(4, len(victims))))
+        needs_all = rng.random() < 0.5
+        rescuers = [] if needs_all else rng.sample(idle, rng.randint(0, len(idle)))
+        account = fault(rng.choice(PRECEDENCE))
+        victims.append(add(on=on, needs_all=needs_all, rescuers=rescuers, sure=True, fault=account))
+    for _ in range(rng.randint(0, 20)):
+        # Bystanders: deadlocked by themselves, at work, or waiting for a victim.
+        on = rng.choice([[len(waits)], [], [rng.choice(victims)]])
+        add(on=on, sure=bool(on), fault=fault(rng.choice(PRECEDENCE), evident=True))
+    starts = rng.sample(victims, rng.randint(1, len(victims)))
+    return waits, starts, guilty
+
+
+@pytest.mark.parametrize("shape", ROOTS)
+def test_the_planted_root_is_always_found(shape):
+    for seed in range(300):
+        waits, starts, guilty = plant(random.Random(seed), shape)
+        graph = Graph(waits, waits.__getitem__)
+        root = graph.find_root(starts, lambda node: shape == "working" and node == 0)
+        assert root in guilty, seed
+        path = graph.path_to(root, starts)
+        assert path[0] in starts and path[-1] == root, seed
+        assert all(b in waits[a].on for a, b in itertools.pairwise(path)), seed
+        is_dead = shape in ("cycle", "gone")
+        assert all((start in graph.stuck) == is_dead for start in starts), seed
+
+
+def test_stuck_agrees_with_playing_the_waits_out():
+    for seed in range(500):
+        rng = random.Random(seed)
+        nodes = range(rng.randint(1, 12))
+        waits = {
+            node: Wait(
+                None,
+                rng.sample(nodes, rng.randint(0, min(3, len(nodes)))),
+                needs_all=rng.random() < 0.5,
+                sure=rng.random() < 0.9,
+                timed=rng.random() < 0.05,
+            )
+            for node in nodes
+        }
+        free = {node for node, wait in waits.items() if wait.timed or not wait.sure}
+        for _ in nodes:
+            for node, wait in waits.items():
+                if wait.on and (all if wait.needs_all else any)(n in free for n in wait.on):
+                    free.add(node)
+        assert Graph(nodes, waits.__getitem__).stuck == set(nodes) - free, seed
+
+
+def test_a_long_chain_needs_no_recursion():
+    waits = {n: Wait(None, [n + 1] if n < 20_000 else [], sure=True) for n in range(20_001)}
+    assert Graph([0], waits.__getitem__).find_root([0], lambda _: False) == 20_000
