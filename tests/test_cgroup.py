@@ -15,7 +15,7 @@ def machine(tmp_path):
             "Buffers: 0 kB\nCached: 3145728 kB\nShmem: 1048576 kB\n",
             "proc/vmstat": "pgfault 12\noom_kill 9\n",
             "proc/7/cgroup": f"0::{cgroup}\n",
-            "proc/self/mountinfo": f"30 24 0:26 {mount_root} {tmp_path}/cg rw - cgroup2 cgroup2 rw\n",
+            "proc/self/mountinfo": f"30 24 0:26 {mount_root} {tmp_path}/cg rw - cgroup2 none rw\n",
         }
         for name, (limit, kills) in groups.items():
             files[f"cg/{name}/memory.max"] = f"{limit}\n"

@@ -49,7 +49,7 @@ def test_with_proc_closed_too(sandbox, name):
     source = SEALED + PRELUDE + textwrap.dedent(body)
     job = sandbox.run(source, "--grace=1", "--timeout=3", prefix=RESTRICTED)
     check(job, source, kind, "likely")
-    assert "ptrace is denied" in job.output
+    assert "ptrace is denied" in [gap["reason"] for gap in job.report()["gaps"]]
 
 
 @pytest.mark.torch

@@ -47,6 +47,8 @@ class Limit:
 
     def oom_kills(self) -> int:
         """How many the kernel has killed in the job's cgroup, or failing that on the machine."""
+        if self.own_folder and not os.path.isdir(self.own_folder):
+            return 0  # It went with the job, and the machine's count is another matter.
         paths = [f"{self.own_folder}/memory.{name}" for name in ("events", "oom_control")]
         for path in (*(paths if self.own_folder else ()), f"{self.proc_root}/vmstat"):
             if match := re.search(r"^oom_kill (\d+)", proc.read(path), re.MULTILINE):

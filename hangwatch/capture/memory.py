@@ -92,8 +92,9 @@ class MemoryWatch:
             self._read_paging(members if used + use.cache > 0.85 * size else [], now)
 
     def _find_limit(self, member: Member) -> cgroup.Limit:
-        found = cgroup.find_limit(member.pid)
-        return found if proc.is_alive(member.pid, member.started) else self.limit
+        # A process on its way out shows the root cgroup, for seconds if it is large.
+        found, stat = cgroup.find_limit(member.pid), proc.stat(member.pid)
+        return found if stat and stat.started == member.started and not stat.exiting else self.limit
 
     def _read_dev_shm(self, pid: int) -> int:
         try:

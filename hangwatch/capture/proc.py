@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 TICKS = os.sysconf("SC_CLK_TCK")
 PAGE = os.sysconf("SC_PAGE_SIZE")
-_FORKED_WITHOUT_EXEC = 0x40
+_EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40
 
 
 class Stat(NamedTuple):
@@ -18,6 +18,7 @@ class Stat(NamedTuple):
     group: int
     session: int
     forked: bool
+    exiting: bool
     major_faults: int
     user_s: float
     system_s: float
@@ -69,6 +70,7 @@ def parse_stat(text: str) -> Stat | None:
             group=int(field[2]),
             session=int(field[3]),
             forked=bool(int(field[6]) & _FORKED_WITHOUT_EXEC),
+            exiting=bool(int(field[6]) & _EXITING),
             major_faults=int(field[9]),
             user_s=int(field[11]) / TICKS,
             system_s=int(field[12]) / TICKS,
