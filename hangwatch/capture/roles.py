@@ -44,7 +44,8 @@ def _is_lightning_parent(parent: Member, child: Member) -> bool:
     """Lightning's rank 0 starts the others, and declares its own rank too late for /proc."""
     script, again = (re.search(r"[^/ ]+\.py\b| -m \S+", m.command) for m in (parent, child))
     same_script = bool(script and again and script[0] == again[0])
-    return parent.is_python and parent.pulse is None and same_script and child.declared[0] > 0
+    is_another_rank = 0 < child.declared[0] != parent.declared[0]  # A worker only inherits it.
+    return parent.is_python and parent.pulse is None and same_script and is_another_rank
 
 
 def _claim(member: Member) -> Role:
