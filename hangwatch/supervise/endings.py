@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from hangwatch.capture.roles import LAUNCHER
@@ -64,6 +65,11 @@ class Endings:
         policy, say = self.policy, self._outlet.console.say
         if self.told_to_end or policy.on_stall == "report":
             policy = policy._replace(on_stall="kill", restarts=0)
+        if hang is None and self._setup.identity.peers_expected > 1:
+            # One node's evidence is all that a death needs, so the report is not partial.
+            where = f"{verdict.who} on {verdict.culprit.node}" if verdict.who else evidence[0].node
+            verdict = replace(verdict, who=where)
+            evidence = [replace(evidence[0], peers_expected=1)]
         plan = restarts.plan(verdict, evidence, status, self._setup, policy, self._host.can_restart)
         self.kept_evidence = evidence[0]
         self._outlet.save_evidence(evidence[0])
@@ -93,7 +99,7 @@ class Endings:
         peers = self._peers
 
         def is_settled() -> bool:
-            all_there = patience_s > 0 and peers.are_all_there()
+            all_there = patience_s > 0 and peers.attendance().is_full
             return not peers.refresh() or peers.decision is not None or not all_there
 
         self._wait_until(is_settled, self._job.clock.now() + patience_s, peers.round_s / 5)

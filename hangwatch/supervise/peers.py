@@ -39,6 +39,15 @@ class View(NamedTuple):
     someone_moves: bool = False
 
 
+class Attendance(NamedTuple):
+    joined: int
+    left: int
+
+    @property
+    def is_full(self) -> bool:
+        return self.joined > 1 and not self.left
+
+
 class _Heard(NamedTuple):
     status: Status
     at: float
@@ -95,15 +104,13 @@ class Peers:
         """Read `decision`, `may_go` and `has_report` now. False if the folder does not answer."""
         return not self._alone and isinstance(deadline.attempt("news", self._list, _FOLDER_S), list)
 
-    def are_all_there(self) -> bool:
-        """Whether other supervisors share our folder, and none of them has left."""
+    def attendance(self) -> Attendance:
+        def read() -> Attendance:
+            kinds = [name.rpartition(".")[2] for name in os.listdir(self._folder.file("peers"))]
+            return Attendance(kinds.count("joined"), kinds.count("ended") + kinds.count("clean"))
 
-        def read() -> bool:
-            names = os.listdir(self._folder.file("peers"))
-            kinds = [name.rpartition(".")[2] for name in names]
-            return kinds.count("joined") > 1 and not {"ended", "clean"}.intersection(kinds)
-
-        return not self._alone and deadline.attempt("peers", read, _FOLDER_S) is True
+        found = None if self._alone else deadline.attempt("peers", read, _FOLDER_S)
+        return found if isinstance(found, Attendance) else Attendance(1, 0)
 
     def last_looks(self) -> list[Evidence]:
         """What the others last saw of a stall, for one that has ended before it was judged."""

@@ -23,6 +23,7 @@ from hangwatch.supervise.vitals import Vitals
 
 _TICK_S = 0.25
 _EVIDENCE_S = 60.0
+_OUTLAST_THE_CALL = ("on_stall", "restarts", "exclude_node", "notify")
 
 
 def stand_apart(on_signal: Callable[[int], None]) -> None:
@@ -127,13 +128,20 @@ class Supervisor:
             self._state, self._status_at = state, now
             self.outlet.save_status(self._vitals.status(state, now, self.outlet.warnings))
 
+    def _update_policy(self) -> None:
+        inside = self._job.inside_settings()
+        if not inside and not self._host.can_restart:  # `run` has a policy of its own.
+            # A worker's death first fails the Trainer call, and only then the job.
+            inside = {name: getattr(self.policy, name) for name in _OUTLAST_THE_CALL}
+        self._endings.policy = Policy(**{**inside, **self._setup.settings})
+        self.outlet.notify_command = self.policy.notify
+
     def _check_memory(self, now: float) -> Outcome | None:
         job, in_danger = self._job, self._job.memory.in_danger
         if now - self._checked_at < (0.1 if in_danger else min(5.0, 0.5 + now / 100)):
             return None
         self._checked_at = now
-        self._endings.policy = Policy(**{**job.inside_settings(), **self._setup.settings})
-        self.outlet.notify_command = self.policy.notify
+        self._update_policy()
         latest = self._stalls.latest
         evidence = job.evidence(latest.evidence[0].snapshot if latest else None)
         for key, notice in self._alerts.check(evidence):
@@ -218,7 +226,15 @@ class Supervisor:
             return endings.end(verdict, waiting.evidence, waiting.hang, status, running=False)
         death = deaths.find_death(evidence)
         may_be_slurms = death.kind == "killed" if death else failed and stalls.is_telling
-        if may_be_slurms and slurm.is_being_ended():
+        if may_be_slurms and self._is_ended_by_slurm(evidence):
             # Its TERM may reach the job before us, or miss a supervisor that the job started.
             return self._on_signal(signal.SIGTERM)
         return endings.end(death, [evidence], None, status, running=False) if death else None
+
+    def _is_ended_by_slurm(self, evidence: Evidence) -> bool:
+        """The whole job, or through `srun --kill-on-bad-exit` the step, as another task failed."""
+        if slurm.job_id() and self._setup.identity.peers_expected > 1:
+            by_term = any(d.signal == signal.SIGTERM and not d.expected for d in evidence.deaths)
+            if by_term or self._peers.attendance().left:
+                return True
+        return slurm.is_being_ended()
