@@ -6,7 +6,8 @@ import threading
 
 import psutil
 import pytest
-from harness import HANGWATCH, hangwatch, marked_lines
+from harness import HANGWATCH, hangwatch, marked_lines, wait_until
+from test_lightning import script
 
 DEADLOCK = """\
 import threading
@@ -101,6 +102,41 @@ def test_from_a_worker_it_finds_the_whole_job(sandbox):
         assert (verdict["kind"], culprit["rank"], culprit["worker"]) == ("lock-deadlock", 1, 1)
         assert culprit["line"] in marked_lines(DDP)
     sandbox.assert_nothing_left()
+
+
+@pytest.mark.torch
+def test_a_worker_that_is_slow_to_start_is_work(sandbox):
+    sandbox.write("""
+        import time, torch
+        if __name__ == "__main__":
+            print("ready")
+            list(torch.utils.data.DataLoader([1], num_workers=1, multiprocessing_context="spawn"))
+        else:
+            deadline = time.monotonic() + 6
+            while time.monotonic() < deadline:
+                pass
+    """)
+    job = sandbox.start("python", "train.py")
+    job.wait_for("ready")
+    watcher = sandbox.start(HANGWATCH, "attach", job.pid, "--timeout=2", "--on-stall=kill")
+    assert (job.wait(), watcher.wait()) == (0, 0)
+
+
+@pytest.mark.torch
+def test_lightnings_ranks_are_told_apart_from_outside(sandbox):
+    body = """
+    def on_item(index):
+        if os.environ["LOCAL_RANK"] == "1":
+            print("stuck")
+            time.sleep(600)
+    """
+    script(sandbox, body, "trainer().fit(Model(), loader())")
+    job = sandbox.start("python", "train.py")
+    job.wait_for("stuck")
+    culprit = wait_until(
+        lambda: json.loads(hangwatch("dump", job.pid, "--format=json").stdout)["verdict"]
+    )["culprit"]
+    assert (culprit["rank"], culprit["worker"]) == (1, 0)
 
 
 @pytest.mark.parametrize("command", ["attach", "dump"])

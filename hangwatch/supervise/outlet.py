@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from hangwatch import store
 from hangwatch.capture import beacon
+from hangwatch.diagnose import condense
 from hangwatch.diagnose.report import build_report
 from hangwatch.model.codec import encode
 from hangwatch.model.evidence import Evidence, Notice, Status
@@ -92,7 +93,8 @@ class Outlet:
         )
 
         def save() -> None:
-            self._folder.write(name, encode(complete))
+            is_large = complete.peers_expected >= condense.FROM_PEERS
+            self._folder.write(name, encode(condense.condense(complete) if is_large else complete))
             self.evidence_serial += 1
 
         self._files.submit(save, name)

@@ -147,6 +147,9 @@ class _Standings:
             fault = _left_early(first, absence.gone)
         elif elsewhere:
             fault = self._cycle_fault()
+        elif not missing and not first.is_recorded and self._has_no_transport():
+            summary = f"is in {first.label} like all ranks, but probably in another group or shape"
+            fault = Fault("collective-mismatch", summary, f"{_ORDER_HELP}, with the same shapes")
         elif not missing:
             summary = f"is in {first.label} with all the other ranks, and it never completes"
             fault = Fault("collective-stuck", summary, _STUCK_HELP)
@@ -165,6 +168,12 @@ class _Standings:
             idle_s=None if missing else _transport_idle_s(side, disagree),
             fault=fault,
         )
+
+    def _has_no_transport(self) -> bool:
+        """On one machine's CPUs there is no network and no GPU that could be stuck."""
+        homes = self._world.values()
+        on_cpus = all(home.process.gpu_percent is None for home in homes)
+        return on_cpus and len({home.machine for home in homes}) == 1
 
     def _cycle_fault(self) -> Fault:
         """For ranks that wait for each other in different groups, or in send and recv."""

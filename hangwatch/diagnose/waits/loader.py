@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hangwatch.diagnose.graph import Fault, Wait
-from hangwatch.diagnose.scene import Actor
+from hangwatch.diagnose.scene import Actor, Home
 from hangwatch.diagnose.waits import parties
 
 _LOST_HELP = (
@@ -11,6 +11,14 @@ _LOST_HELP = (
     "Return plain tensors, arrays and numbers from the dataset; num_workers=0 shows whether the "
     "workers are the cause"
 )
+
+
+def _may_be_worker(home: Home) -> bool:
+    """A worker that is still starting does not bear its name yet."""
+    is_starting = any(frame.module == "multiprocessing.spawn" for frame in home.main.frames[-6:])
+    unread = home.process.python and not home.main.frames
+    is_running = any(frame.function == "_bootstrap" for frame in home.main.frames)
+    return home.process.is_worker or unread or (is_starting and not is_running)
 
 
 def batch(actor: Actor) -> Wait | None:
@@ -24,7 +32,7 @@ def batch(actor: Actor) -> Wait | None:
             homes[pid] for pid in ([ref.owner] if ref.owner else ref.members) if pid in homes
         ]
     else:
-        workers = [child for child in home.descendants() if child.process.is_worker]
+        workers = [child for child in home.descendants() if _may_be_worker(child)]
     on = [worker.main for worker in workers if not worker.main.is_servant]
     pinning = [one for one in home.actors if any("pin_memory" in f.module for f in one.frames)]
     couriers = [*pinning, *parties.threads_of(workers)]
@@ -35,7 +43,7 @@ def batch(actor: Actor) -> Wait | None:
     errors = [past for one in (home, *workers) for past in one.process.failures]
     fault = Fault(
         "queue-starved",
-        f"waits for {number}, which {source} is no longer loading",
+        f"waits for {number}, which none of its workers is loading",
         _LOST_HELP,
         vague=bool(delayed),
         facts=tuple(f"thread {parties.describe_failure(past)}" for past in errors[-2:]),
