@@ -28,6 +28,7 @@ def main(order: dict[str, Any]) -> None:
     tree = Tree([order["root"]], marker=order["address"])
     job = Job(setup, tree, order["root"], socket.socket(fileno=order["listener"]))
     Supervisor(_Embedded(job, signals, order["notebook"])).run()
+    os.closerange(0, 3)  # A thread on a hung mount may outlast us, and would keep stderr open.
     os._exit(0)
 
 
