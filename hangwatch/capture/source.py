@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from hangwatch.capture import deadline
+from hangwatch.capture import deadline, excerpt
 from hangwatch.model.frame import Frame
 from hangwatch.model.snapshot import Gap, Site
 
@@ -73,13 +73,22 @@ def _read_file(file: str, lines: set[int], is_users: bool, since: float) -> dict
 
 def parse_sites(text: str, lines: set[int], is_users: bool, edited: bool) -> dict[int, Reading]:
     rows = text.split("\n")
+    # If its syntax is newer than ours, the text alone still helps.
+    whole = functools.cache(lambda: _parse(text) or ast.Module([], []))
+
+    def tree(line: int) -> ast.Module:
+        return whole() if is_users else _parse(excerpt.around(rows, line)) or whole()
+
+    return {n: _read_line(tree(n), rows, n, is_users, edited) for n in lines if 0 < n <= len(rows)}
+
+
+def _parse(text: str) -> ast.Module | None:
     try:
         with _one_parse_at_a_time, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            module = ast.parse(text)
+            return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
-        module = ast.Module([], [])  # Newer syntax than ours: the text alone still helps.
-    return {n: _read_line(module, rows, n, is_users, edited) for n in lines if 0 < n <= len(rows)}
+        return None
 
 
 def _read_line(
