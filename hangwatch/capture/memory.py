@@ -78,7 +78,9 @@ class MemoryWatch:
             return
         runs_out_soon = grown > 0 and (size - used) * seconds < _SOON_S * grown
         self.in_danger = notable and grown > 0 and (runs_out_soon or used > _NEAR_SHARE * size)
-        own, neighbours = self._usage.read(members, self.limit, now, hurry=notable)
+        # On a machine with room to spare, most changes are other jobs' and worth no hurry.
+        hurry = notable and (self.limit.folder is not None or used > size / 2)
+        own, neighbours = self._usage.read(members, self.limit, now, hurry)
         job = sum(usage.anon for usage in own) + min(use.shared, sum(u.shared for u in own))
         self.by_pid = {usage.pid: usage.anon + usage.shared for usage in own}
         shown = sorted(own, key=lambda u: -u.anon - u.shared)[:_LARGEST] + neighbours

@@ -60,9 +60,9 @@ class Pulse:
 
     def slot(self, slot: int) -> Any:
         """None if the slot is empty, or was caught half written."""
+        data = os.pread(self._file.fileno(), wire.SLOT_BYTES, wire.slot_range(slot).start)
         try:
-            start = wire.slot_range(slot).start
-            return json.loads(os.pread(self._file.fileno(), wire.SLOT_BYTES, start))
+            return json.loads(data) if data and data[0] else None
         except ValueError:
             return None
 

@@ -64,7 +64,7 @@ def _observe(job: Job) -> Evidence:
     while job.poll() - began < _WATCH_S:
         job.infer_steps()
         time.sleep(0.1)
-    evidence = job.evidence(job.look(thorough=True))
+    evidence = job.evidence(job.look())
     moved = job.stall.moved_at > began
     return replace(
         evidence, progress=replace(evidence.progress, stalled_s=0.0 if moved else evidence.at)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import sys
+from array import array
 from threading import get_ident
 from typing import Any
 
@@ -102,10 +103,10 @@ def _publish_indices(indices: Any) -> None:
     batch = indices if type(indices) in (list, tuple) else (indices,)
     cells = pulse.cells
     try:
-        for cell, index in enumerate(batch[: wire.MAX_INDICES], INDICES):
-            cells[cell] = index
+        first = array("q", batch[: wire.MAX_INDICES])
+        cells[INDICES : INDICES + len(first)] = first
         cells[INDEX_COUNT] = len(batch)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         cells[INDEX_COUNT] = 0  # An iterable dataset, or keys that are not whole numbers.
 
 

@@ -21,18 +21,28 @@ from hangwatch.capture.source import Sources
 from hangwatch.capture.tree import Member, Tree
 from hangwatch.model.evidence import Evidence, Progress, StepHistory
 from hangwatch.model.snapshot import Snapshot
+from hangwatch.supervise import heap
 from hangwatch.supervise.clock import Clock, StallClock
 from hangwatch.supervise.setup import Setup
 
 _SCAN_S = 1.0
 _REFRESH_S = 5.0
 _BATCH_S = 0.05  # A job that forks without pause has its new pulses taken in batches.
+_JUST_MOVED_S = 0.2
+_ROLE_CELLS = slice(wire.RANK, wire.WORKER + 1)
 _INFERENCE_BUDGET = 0.05  # of a core
+
+
+def _bearing_on_role(member: Member) -> object:
+    told = tuple(member.pulse.cells[_ROLE_CELLS]) if member.pulse else None
+    seen = member.stat.name, member.command, member.is_python, member.declared
+    return member, told, seen, member.spawn_index, member.worker_id, member.steps > 0
 
 
 class Job:
     def __init__(self, setup: Setup, tree: Tree, root: int, listener: socket.socket | None) -> None:
         self.setup, self.tree, self.root, self._listener = setup, tree, root, listener
+        heap.use_one_arena()
         self.clock, self.stall, self._started = Clock(), StallClock(), time.time()
         sources = Sources()
         self.ledger = Ledger(sources)
@@ -42,6 +52,7 @@ class Job:
         self.status: int | None = None
         self._scanned_at = self._refreshed_at = self._infer_at = -_REFRESH_S
         self._listen_at = 0.0
+        self._roles_from: object = None
         self._counts: dict[int, tuple[int, int]] = {}
         self._collectives: dict[int, int] = {}
         self._ranks: set[int] = set()
@@ -82,12 +93,20 @@ class Job:
             self._scanned_at, changed = now, True
             self._refreshed_at = now if everything else self._refreshed_at
         gone = self.tree.take_gone()
-        for member in (*self.tree, *gone):
+        members = list(self.tree)
+        for member in (*(m for m in members if not m.role.is_worker), *gone):
             self._read_pulse(member, now)
+        # Most processes are workers, whose beats add nothing while a trainer has just moved.
+        if changed or gone or now - self.stall.moved_at > _JUST_MOVED_S:
+            for member in (m for m in members if m.role.is_worker):
+                self._read_pulse(member, now)
         if changed or gone:
             limit = self.memory.limit
             self.ledger.count_oom_kills(limit.own_folder, limit.oom_kills(), now)
-            roles.assign(self.tree, gone)
+            known = [_bearing_on_role(member) for member in members]
+            if gone or known != self._roles_from:
+                self._roles_from = known
+                roles.assign(self.tree, gone)
         for member in gone:
             self._bury(member, now)
         return now
@@ -151,8 +170,9 @@ class Job:
     def pulses(self) -> list[Pulse]:
         return [member.pulse for member in self.tree if member.pulse]
 
-    def look(self, *, thorough: bool = False) -> Snapshot:
-        snapshot = self._observer.look(self.clock.now(), thorough=thorough)
+    def look(self) -> Snapshot:
+        snapshot = self._observer.look(self.clock.now())
+        heap.give_back()
         now = self.poll()
         completed = {p.pid: p.recorder.completed for p in snapshot.processes if p.recorder}
         if any(count != self._collectives.get(pid, count) for pid, count in completed.items()):

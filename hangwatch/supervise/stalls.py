@@ -98,9 +98,9 @@ class Stalls:
             self._announce(_STALL, finding, f"no step for {words.duration(stalled_s)}")
         return None
 
-    def _look(self, policy: Policy, *, thorough: bool = False) -> Finding | None:
+    def _look(self, policy: Policy) -> Finding | None:
         job = self._job
-        own = job.evidence(job.look(thorough=thorough))
+        own = job.evidence(job.look())
         if self._since != (job.stall.moved_at, job.clock.freezes):
             return None
         finding = self._judge(own, policy)
@@ -135,9 +135,9 @@ class Stalls:
         return finding
 
     def _confirm(self, policy: Policy) -> Finding | None:
-        """Look once more, with every means, before anything is done."""
+        """Look once more before anything is done."""
         time.sleep(0.3)  # Work is measured between looks.
-        finding = self._look(policy, thorough=True)
+        finding = self._look(policy)
         if finding is None or not (self.is_judge and finding.ruling.act):
             return None
         own, root = finding.evidence[0], finding.hang.root
