@@ -245,16 +245,24 @@ def test_streaming_through_a_full_cache_is_healthy(sandbox, small_cache):
     assert "A full cache alone is healthy" in job.report()["notes"][0]
 
 
-@pytest.mark.torch
-def test_shared_memory_that_runs_out(sandbox):
-    if os.geteuid() != 0:
-        pytest.skip("needs root, to mount a small /dev/shm")
-    source = """
+FILLS_SHM = {
+    "batches": """
         import torch
-        rows = [torch.ones(1 << 20)] * 99
-        for batch in torch.utils.data.DataLoader(rows, 16, num_workers=1):
-            pass
-    """
+        list(torch.utils.data.DataLoader([torch.ones(1 << 20)] * 99, 16, num_workers=1))
+    """,
+    "SIGBUS": PRELUDE
+    + "from multiprocessing.shared_memory import SharedMemory\n"
+    + "block = SharedMemory(create=True, size=32 * MB); block.buf[:] = bytes(32 * MB)",
+    "a file": PRELUDE + "open('/dev/shm/cache', 'wb').write(bytes(32 * MB))",
+}
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small /dev/shm")
+@pytest.mark.parametrize(
+    "way", [pytest.param("batches", marks=pytest.mark.torch), "SIGBUS", "a file"]
+)
+def test_shared_memory_that_runs_out(sandbox, way):
+    source = FILLS_SHM[way]
     small = "mount -t tmpfs -o size=16m tmpfs /dev/shm && exec python train.py"
     job = sandbox.run(source, command=["unshare", "-m", "sh", "-c", small])
     assert job.wait() != 0

@@ -283,6 +283,26 @@ UNPROVABLE = {
         input("continue? ")  # culprit
         """,
     ),
+    "a manager's lock taken twice": (
+        "lock-deadlock",
+        "manager's lock",
+        """
+        lock = mp.Manager().Lock()
+        with lock:
+            with lock:  # culprit
+                pass
+        """,
+    ),
+    "an exit handler that joins an endless thread": (
+        "exit-hang",
+        "from exiting",
+        """
+        import atexit
+        def flush():
+            while True: time.sleep(0.2)  # culprit
+        atexit.register(background(flush).join)
+        """,
+    ),
     "a long sleep": ("stall", "sleeps", "time.sleep(600)  # culprit"),
 }
 
@@ -308,6 +328,23 @@ HEALTHY = {
         items = mp.Queue()
         mp.Process(target=lambda: items.put(work())).start()
         items.get()
+    """,
+    "a barrier with a process that works": """
+        both = mp.Barrier(2)
+        mp.Process(target=lambda: (work(), both.wait())).start()
+        both.wait()
+    """,
+    "a manager's queue with a slow producer": """
+        manager = mp.Manager()
+        items = manager.Queue()
+        child = mp.Process(target=lambda: items.put(work()))
+        child.start(); items.get(); child.join()
+    """,
+    "training by hand that mostly sleeps": """
+        class loss: backward = int
+        for _ in range(60):
+            loss.backward()
+            time.sleep(0.1)
     """,
     "a pool at work": """
         with cf.ProcessPoolExecutor(1, mp) as pool:

@@ -37,6 +37,7 @@ class MemoryWatch:
         self._storage: dict[int, paging.Reading] = {}
         self._last: MemorySample | None = None
         self._dev_shm_size = 0
+        self._dev_shm = os.open("/dev/shm" if os.path.isdir("/dev/shm") else "/proc", os.O_PATH)
         self._stopped = threading.Event()
         self.limit = cgroup.find_limit(next((member.pid for member in tree), os.getpid()))
         self._limit_read_at = self._paging_read_at = 0.0
@@ -52,7 +53,8 @@ class MemoryWatch:
     def record(self) -> Memory:
         holders = tuple(self._holders.copy().values())
         samples = self._timeline.items()
-        return Memory(self.limit.size, self.limit.set_by, self._dev_shm_size, samples, holders)
+        limit, dev_shm = self.limit, self._dev_shm_used()
+        return Memory(limit.size, limit.set_by, self._dev_shm_size, samples, holders, dev_shm)
 
     def _run(self) -> None:
         while not self._stopped.is_set():
@@ -99,10 +101,15 @@ class MemoryWatch:
         return found if stat and stat.started == member.started and not stat.exiting else self.limit
 
     def _read_dev_shm(self, pid: int) -> int:
-        try:
-            disk = os.statvfs(f"/proc/{pid}/root/dev/shm")  # The job may have one of its own.
-        except OSError:
-            return self._last.dev_shm if self._last else 0
+        """The job may have a /dev/shm of its own. Holding it open lets us read it after a death."""
+        with contextlib.suppress(OSError):
+            opened = os.open(f"/proc/{pid}/root/dev/shm", os.O_PATH)
+            os.dup2(opened, self._dev_shm, inheritable=False)
+            os.close(opened)
+        return self._dev_shm_used()
+
+    def _dev_shm_used(self) -> int:
+        disk = os.statvfs(self._dev_shm)
         self._dev_shm_size = disk.f_blocks * disk.f_frsize
         return (disk.f_blocks - disk.f_bfree) * disk.f_frsize
 

@@ -14,7 +14,7 @@ from hangwatch.capture.kernel_view import KernelView
 from hangwatch.capture.pulses import Pulse
 from hangwatch.capture.source import Sources
 from hangwatch.capture.tree import Member, Tree
-from hangwatch.model.frame import Frame
+from hangwatch.model.frame import Frame, own_frames
 from hangwatch.model.snapshot import Gap, Paging, Process, Snapshot, Thread
 
 _KERNEL_S = 2.0
@@ -192,6 +192,10 @@ class Observer:
 
 def learn_role(member: Member, spied: list[pyspy.SpiedThread]) -> None:
     for thread in spied:
+        member.spawns_ranks |= any(
+            (frame.module, frame.function) == ("torch.multiprocessing.spawn", "join")
+            for frame in own_frames(thread.frames)
+        )
         member.worker_id = next(iter(thread.numbers.get("worker_id", ())), member.worker_id)
         member.spawn_index = next(iter(thread.numbers.get("i", ())), member.spawn_index)
 

@@ -17,6 +17,9 @@ LAUNCHER = re.compile(
 
 def assign(tree: Tree, gone: Sequence[Member] = ()) -> None:
     """Of those that are `gone`, a pulse may hold last news on who they were."""
+    for launcher in tree:
+        if launcher.spawns_ranks:
+            _number_spawned(launcher, tree)
     everyone = {m.pid: m for m in (*(m for m in gone if m.pulse and m.role.rank is None), *tree)}
     lineages = {pid: list(tree.ancestors(member)) for pid, member in everyone.items()}
     claims = {pid: _claim(member) for pid, member in everyone.items()}
@@ -38,6 +41,16 @@ def assign(tree: Tree, gone: Sequence[Member] = ()) -> None:
             member.role = Role()
         else:
             member.role = _settle(member, claims[member.pid], lineages[member.pid])
+
+
+def _number_spawned(launcher: Member, tree: Tree) -> None:
+    """mp.spawn starts its ranks in order. One that is exiting no longer shows its own number."""
+    spawned = [
+        m for m in tree if m.parent == launcher.pid and "--multiprocessing-fork" in m.command
+    ]
+    if all(member.spawn_index is None for member in spawned):
+        for index, member in enumerate(sorted(spawned, key=lambda m: (m.started, m.pid))):
+            member.spawn_index = index
 
 
 def _is_lightning_parent(parent: Member, child: Member) -> bool:

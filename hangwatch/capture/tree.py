@@ -42,6 +42,7 @@ class Member:
         self.pulse: Pulse | None = None
         self.role = Role()
         # Read off its stack, for a process that has no pulse.
+        self.spawns_ranks = False
         self.spawn_index: int | None = None
         self.worker_id: int | None = None
         self.inferred_steps = 0

@@ -30,6 +30,7 @@ _NO_SPACE = re.compile(
     r"no space|insufficient|unable to (write|resize)|out of shared", re.IGNORECASE
 )
 _SHM_FULL = 0.9
+_SMALL_SHM = 128 << 20
 _CLEAN_UP_S = 60.0
 
 
@@ -171,14 +172,17 @@ def _limit_facts(memory: Memory, until: float) -> Iterator[str]:
 
 
 def _shm_verdict(evidence: Evidence, deaths: list[Death], hung: bool) -> Verdict | None:
-    def is_about_shm(error: str | None) -> bool:
-        return bool(error and _SHM_ERROR.search(error) and _NO_SPACE.search(error))
-
     memory = evidence.memory or Memory(0, "")
-    peak = max((sample.dev_shm for sample in memory.samples[-5:]), default=0)
+    peak = max([memory.dev_shm_now, *(sample.dev_shm for sample in memory.samples[-5:])])
     is_full = peak >= _SHM_FULL * memory.dev_shm_size > 0
+    # A small one can fill between two readings, and is freed when its user dies.
+    is_tight = is_full or 0 < memory.dev_shm_size <= _SMALL_SHM
+
+    def is_about_shm(error: str | None) -> bool:
+        return bool(error and _NO_SPACE.search(error) and (is_full or _SHM_ERROR.search(error)))
+
     refused = [death for death in deaths if is_about_shm(death.error)]
-    bus_errors = [death for death in deaths if death.signal == signal.SIGBUS and is_full]
+    bus_errors = [death for death in deaths if death.signal == signal.SIGBUS and is_tight]
     errors = [error for error in evidence.errors if hung and is_about_shm(error)]
     if not (refused or bus_errors or errors):
         return None
@@ -193,8 +197,9 @@ def _shm_verdict(evidence: Evidence, deaths: list[Death], hung: bool) -> Verdict
         "prefetch_factor or the batch size"
     )
     summary = f"shared memory in /dev/shm{size} ran out"
+    certainty = "proven" if is_full or refused or errors else "likely"
     verdict = Verdict(
-        "shm-exhausted", "proven", summary, Culprit(evidence.node), tuple(facts), help_
+        "shm-exhausted", certainty, summary, Culprit(evidence.node), tuple(facts), help_
     )
     if death is None:
         return verdict

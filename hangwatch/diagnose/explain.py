@@ -79,6 +79,9 @@ def _fault(graph: Graph, path: list[Any]) -> Fault:
     if exiting is None or not outranked:
         return fault
     root = speaker(path[-1])
+    if root is exiting:
+        summary = f"cannot exit: its exit handler {wait.does or 'never ends'}"
+        return Fault("exit-hang", summary, "give the handler's wait a timeout", facts=fault.facts)
     kind = "thread" if root and root.home is exiting.home else "process"
     summary = f"keeps {exiting.home.name} from exiting: it {wait.does or 'never ends'}"
     return Fault("exit-hang", summary, _EXIT_HELP[kind], facts=fault.facts)

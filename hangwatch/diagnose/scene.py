@@ -37,6 +37,7 @@ _SERVANTS = {
     ("concurrent.futures.process", "run"),
     ("tqdm._monitor", "run"),
 }
+_ENTRIES = ("<module>", "_run_module_as_main")
 
 
 class Absent(NamedTuple):
@@ -140,7 +141,12 @@ class Actor:
     @property
     def is_exiting(self) -> bool:
         exits = (("threading", "_shutdown"), ("multiprocessing.util", "_exit_function"))
-        return any((frame.module, frame.function) in exits for frame in self.frames)
+        if any((frame.module, frame.function) in exits for frame in self.frames):
+            return True
+        # The main thread has left the script, so it runs an atexit handler.
+        is_main = self.thread.tid == self.process.pid and not self.process.forked
+        left_script = all(frame.function not in _ENTRIES for frame in self.frames[-1:])
+        return is_main and self.process.steps > 0 and bool(self.frames) and left_script
 
     @property
     def only_ticks(self) -> bool:

@@ -94,6 +94,7 @@ class Memory:
     dev_shm_size: int = 0
     samples: tuple[MemorySample, ...] = ()
     holders: tuple[Holder, ...] = ()
+    dev_shm_now: int = 0
 
 
 @dataclass(frozen=True, slots=True)

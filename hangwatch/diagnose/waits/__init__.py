@@ -6,7 +6,17 @@ from dataclasses import replace
 
 from hangwatch.diagnose.graph import Wait
 from hangwatch.diagnose.scene import Actor, Party
-from hangwatch.diagnose.waits import collectives, io, joins, loader, locks, queues, rendezvous, rest
+from hangwatch.diagnose.waits import (
+    collectives,
+    io,
+    joins,
+    loader,
+    locks,
+    managers,
+    queues,
+    rendezvous,
+    rest,
+)
 
 # A wait that wraps another comes before it: a DataLoader waits through a queue, and that through
 # a lock or a pipe.
@@ -25,6 +35,7 @@ _RECOGNISERS = (
     joins.thread_join,
     joins.process_join,
     joins.event_loop,
+    managers.proxy_call,
     queues.result,
     queues.within_process,
     locks.file_lock,

@@ -45,6 +45,8 @@ _POOL_LOOPS = {
 def within_process(actor: Actor) -> Wait | None:
     if actor.is_in("threading", "acquire", "_acquire_restore", "__enter__"):
         return None  # a semaphore or a lock
+    if actor.top_frames("multiprocessing.synchronize"):
+        return None  # multiprocessing's Barrier is built on threading's
     for module, functions, what in _WITHIN_PROCESS:
         if (depth := actor.inside(module, *functions)) is not None:
             return _fed_by_threads(actor, depth, what)
@@ -70,7 +72,7 @@ def _fed_by_threads(actor: Actor, depth: int, what: str, expr: str = "self") -> 
         if ref and o.frames[: depth + 1] == actor.frames[: depth + 1] and o.ref(depth, expr) == ref
     ]
     feeders, possible = parties.who_reaches(others, keys)
-    done = [one for one in feeders if one.is_exiting]
+    done = [one for one in feeders if one.is_in("threading", "_shutdown")]
     on = [one for one in feeders if one not in waiting_too and one not in done]
     failure = parties.failed_thread(home, keys)
     does = f"waits {what}"
@@ -90,7 +92,7 @@ def _fed_by_threads(actor: Actor, depth: int, what: str, expr: str = "self") -> 
     else:
         fault = _nobody_feeds(home, does, alone=not on)
     by_handler = any(key in home.process.handlers_reach for key in keys)
-    closed = bool(on or failure or done or (ref and home.main.is_exiting))
+    closed = bool(on or failure or done or (ref and home.main.is_in("threading", "_shutdown")))
     if not on and not closed:
         on = [one for one in possible if not one.is_servant and not one.thread.reach_complete]
     return Wait(

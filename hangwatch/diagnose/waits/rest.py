@@ -6,7 +6,7 @@ import re
 
 from hangwatch.diagnose.graph import Fault, Wait
 from hangwatch.diagnose.paging import explain_thrashing
-from hangwatch.diagnose.scene import Actor
+from hangwatch.diagnose.scene import WORKING_S, Actor
 from hangwatch.diagnose.waits import parties
 from hangwatch.diagnose.waits.parties import FORK_HELP
 from hangwatch.model import words
@@ -160,12 +160,14 @@ def running_or_sleeping(actor: Actor) -> Wait:
         if thread.asleep_s:
             does += f", and has not woken for {words.duration(thread.asleep_s)}"
         fault = Fault("stall", does, _STALL_HELP)
+    # A loop that updates its weights by hand shows no step, and may sleep more than it computes.
+    trains = site is not None and site.loop == "training" and thread.asleep_s < WORKING_S
     return Wait(
         does,
         # A program that is not Python, and has children, most likely waits for them.
         on=[] if actor.frames else [child.main for child in actor.home.children],
         rescuers=helpers,
         timed=sleeps or thread.state == "R" or actor.has_timeout,
-        idle_s=_unseen_work(actor),
+        idle_s=0.0 if trains else _unseen_work(actor),
         fault=fault,
     )
