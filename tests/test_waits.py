@@ -421,6 +421,31 @@ PATIENT = {
         child = mp.Process(target=trial)
         child.start(); child.join(13); child.kill()
     """,
+    "a deadlock under an alarm": """
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+        signal.alarm(13)
+        lock = threading.Lock()
+        with lock, lock:
+            pass
+    """,
+    "a timer that kills a deadlocked child": """
+        def stuck():
+            lock = threading.Lock()
+            with lock, lock:
+                pass
+        child = mp.Process(target=stuck)
+        child.start()
+        threading.Timer(13, child.kill).start()
+        child.join()
+    """,
+    "a pipe that a signal wakes": """
+        reading, writing = os.pipe2(0)
+        os.set_blocking(writing, False)
+        signal.set_wakeup_fd(writing)
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        subprocess.Popen(f"sleep 13; kill -USR1 {os.getpid()}", shell=True)
+        os.read(reading, 1)
+    """,
     "a file lock whose holder sleeps": """
         holder = subprocess.Popen("flock f sh -c 'echo; sleep 13'", shell=True, stdout=-1)
         holder.stdout.readline()

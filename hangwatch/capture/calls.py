@@ -55,6 +55,7 @@ _BY_WCHAN = {
 }
 _MAX_ENDS = 32
 _POLL_OUT = 4
+_FUTEX_PRIVATE = 0x80
 _BLOCKING_LOCK_COMMANDS = (7, 38)  # F_SETLKW, F_OFD_SETLKW
 
 
@@ -110,6 +111,7 @@ class CallReader:
         return Call(
             "futex",
             timed=arguments[3] != 0,
+            shared=not arguments[1] & _FUTEX_PRIVATE and word is not None,
             semaphore=word.semaphore if word else None,
             library=os.path.basename(caller.path) if caller else None,
         )

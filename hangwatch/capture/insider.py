@@ -21,6 +21,7 @@ class Answer(NamedTuple):
     held: tuple[str, ...]
     handlers_reach: tuple[str, ...]
     recorder: Recorder | None
+    has_alarm: bool
 
 
 def ask(pulse: Pulse, paths: dict[str, Any] | None, maps: list[files.Mapping]) -> Answer:
@@ -49,4 +50,5 @@ def ask(pulse: Pulse, paths: dict[str, Any] | None, maps: list[files.Mapping]) -
         common(data.get("held", [])),
         common(data.get("handlers_reach", [])),
         decode(Recorder, data["recorder"]) if data.get("recorder") else None,
+        bool(data.get("has_alarm")),
     )

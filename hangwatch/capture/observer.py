@@ -52,14 +52,14 @@ class Observer:
         self._activity = Activity()
         self._storage: dict[int, paging.Reading] = {}
 
-    def look(self, now: float) -> Snapshot:
-        """Pauses nothing. py-spy runs only where no watchdog says it all."""
+    def look(self, now: float, *, thorough: bool = False) -> Snapshot:
+        """Pauses nothing. Unless `thorough`, py-spy runs only where no watchdog says it all."""
         self._tree.scan()
         everyone = {member.pid: _Readings(member) for member in self._tree}
         open_sockets = sockets.read()
         self._each(everyone, "/proc", lambda r: self._read_kernel(r, open_sockets, now), _KERNEL_S)
         stacks_s = insider.SECONDS + 2 * pyspy.SECONDS
-        self._each(everyone, "stacks", self._read_stacks, stacks_s)
+        self._each(everyone, "stacks", lambda r: self._read_stacks(r, thorough), stacks_s)
         self._load_sources(everyone)
         self._each(everyone, "objects", self._resolve, 2 * insider.SECONDS)
         gaps = self._load_sources(everyone)
@@ -96,7 +96,7 @@ class Observer:
         storage = paging.read(member.stat, now)
         into.paging = paging.between(self._storage.setdefault(member.pid, storage), storage)
 
-    def _read_stacks(self, into: _Readings) -> None:
+    def _read_stacks(self, into: _Readings, thorough: bool) -> None:
         member = into.member
         if member.pulse and member.stat.state not in "Tt":
             try:
@@ -104,7 +104,7 @@ class Observer:
             except OSError:
                 into.gaps.append(Gap("the watchdog", "no answer; native code may hold the GIL"))
         says_all = into.answer and all(thread.tid for thread in into.answer.threads)
-        if (member.is_python or member.pulse) and not says_all:
+        if (member.is_python or member.pulse) and (thorough or not says_all):
             spied = pyspy.dump(member.pid, with_numbers=member.pulse is None)
             if isinstance(spied, Gap):
                 into.gaps.append(spied)
@@ -186,6 +186,7 @@ class Observer:
                 handlers_reach=answer.handlers_reach,
                 held_semaphores=answer.held,
                 recorder=answer.recorder,
+                has_alarm=answer.has_alarm,
             )
         return process
 

@@ -67,7 +67,8 @@ class Call:
     timed: bool | None = None
     ends: tuple[End, ...] = ()
     pids: tuple[int, ...] = ()  # the child awaited, or the holders of a file lock
-    semaphore: str | None = None  # a futex that is shared between processes
+    shared: bool = False  # a futex that another process may wake
+    semaphore: str | None = None  # the named semaphore that it is in
     library: str | None = None  # the native library that made the call
 
 
@@ -170,6 +171,7 @@ class Process:
     native_threads: int = 0
     left_behind: tuple[PastThread, ...] = ()
     failures: tuple[PastThread, ...] = ()
+    has_alarm: bool = False  # signal.alarm is set, perhaps as a timeout
     handlers_reach: tuple[str, ...] = ()
     ends: tuple[str, ...] = ()  # "r:pipe:[7]", "w:pipe:[7]", "socket:[9]", "lock:/locked/file"
     semaphores: tuple[str, ...] = ()

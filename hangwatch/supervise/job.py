@@ -170,8 +170,8 @@ class Job:
     def pulses(self) -> list[Pulse]:
         return [member.pulse for member in self.tree if member.pulse]
 
-    def look(self) -> Snapshot:
-        snapshot = self._observer.look(self.clock.now())
+    def look(self, *, thorough: bool = False) -> Snapshot:
+        snapshot = self._observer.look(self.clock.now(), thorough=thorough)
         heap.give_back()
         now = self.poll()
         completed = {p.pid: p.recorder.completed for p in snapshot.processes if p.recorder}

@@ -98,9 +98,9 @@ class Stalls:
             self._announce(_STALL, finding, f"no step for {words.duration(stalled_s)}")
         return None
 
-    def _look(self, policy: Policy) -> Finding | None:
+    def _look(self, policy: Policy, *, thorough: bool = False) -> Finding | None:
         job = self._job
-        own = job.evidence(job.look())
+        own = job.evidence(job.look(thorough=thorough))
         if self._since != (job.stall.moved_at, job.clock.freezes):
             return None
         finding = self._judge(own, policy)
@@ -135,9 +135,9 @@ class Stalls:
         return finding
 
     def _confirm(self, policy: Policy) -> Finding | None:
-        """Look once more before anything is done."""
+        """Look once more, with py-spy on every process, before anything is done."""
         time.sleep(0.3)  # Work is measured between looks.
-        finding = self._look(policy)
+        finding = self._look(policy, thorough=True)
         if finding is None or not (self.is_judge and finding.ruling.act):
             return None
         own, root = finding.evidence[0], finding.hang.root

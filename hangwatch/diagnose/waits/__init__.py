@@ -51,4 +51,11 @@ def wait_of(node: Actor | Party) -> Wait:
         return node.wait
     wait = next(filter(None, (recognise(node) for recognise in _RECOGNISERS)), None)
     wait = wait or rest.running_or_sleeping(node)
-    return replace(wait, sure=False) if wait.sure and not node.source_is_current else wait
+    if not wait.sure or node.is_servant:
+        return wait
+    if node.process.has_alarm and node is node.home.main:
+        return replace(wait, timed=True)
+    if not node.source_is_current:
+        return replace(wait, sure=False)
+    killers = [] if wait.needs_all else joins.could_end_child(node)
+    return replace(wait, rescuers=(*wait.rescuers, *killers)) if killers else wait

@@ -78,6 +78,12 @@ def _between_processes(actor: Actor, ends: list[End]) -> Wait:
         found = parties.holding_descriptor(others, end.target)
         on += [one for one in found.likely if one not in on]
         rescuers += found.possible
+    # Native threads and signal handlers wake their own process through a pipe, or an eventfd.
+    call = actor.thread.call
+    by_own_end = any(end.other_end in actor.process.ends for end in ends) and not writing
+    is_plain = (call is None or len(call.ends) <= len(ends)) and (
+        _on_connection(actor) or not by_own_end
+    )
     if not ends:
         on = [
             h.main for h in machine.homes.values() if h is not actor.home and not h.main.is_servant
@@ -87,7 +93,12 @@ def _between_processes(actor: Actor, ends: list[End]) -> Wait:
         reader = "that nobody reads" if all_in_job else "whose reader, outside the job, has stopped"
         fault = Fault("pipe-full", f"writes to a full pipe {reader}", _PIPE_HELP)
         return Wait(
-            does, on, rescuers=rescuers, sure=all_in_job, timed=actor.has_timeout, fault=fault
+            does,
+            on,
+            rescuers=rescuers,
+            sure=all_in_job and is_plain,
+            timed=actor.has_timeout,
+            fault=fault,
         )
     if not all_in_job and ends and not on:
         return _outside_world(actor, ends[0])
@@ -108,7 +119,9 @@ def _between_processes(actor: Actor, ends: list[End]) -> Wait:
         f"waits for {what}" + (f" from {parties.names(on)}" if on else ""),
         on,
         rescuers=rescuers,
-        sure=all_in_job and not any(e.target in actor.process.handlers_reach for e in ends),
+        sure=all_in_job
+        and is_plain
+        and not any(e.target in actor.process.handlers_reach for e in ends),
         timed=actor.has_timeout,
         fault=Fault(
             "queue-starved",

@@ -100,6 +100,14 @@ def process_join(actor: Actor) -> Wait | None:
     )
 
 
+def could_end_child(actor: Actor) -> list[Actor]:
+    """Threads that hold the child that it waits for, as a Timer(60, child.kill) does."""
+    call = actor.thread.call
+    keys = [ref.key for ref in actor.thread.refs if ref.kind == "process" and ref.expr == "self"]
+    keys += [end.target for end in call.ends if end.kind == "pipe"] if call else []
+    return parties.who_reaches(parties.siblings(actor), keys).likely if keys else []
+
+
 def _is_awaitable(home: Home, parent: Home) -> bool:
     via_server = home.parent is not None and home.parent.main.is_servant
     return (home.parent is parent or via_server) and not home.main.is_servant

@@ -284,10 +284,18 @@ def file_lock(actor: Actor) -> Wait | None:
         does,
         on,
         rescuers=[one for one in (*holders.likely, *holders.possible) if one not in on],
-        sure=True,
+        # Another may hold it too: a reader outside the job, or on another machine.
+        sure=not foreign and not (on == [actor] and _is_networked(actor)),
         timed=bool(polled and polled.timed),
         spins=polled is not None,
         fault=_file_lock_fault(actor, homes, on, label, does),
+    )
+
+
+def _is_networked(actor: Actor) -> bool:
+    ends = actor.thread.call.ends if actor.thread.call else ()
+    return any(
+        re.match("NFS|EFS|Lustre|GPFS|SMB|FUSE|ceph|beegfs", end.mount or "") for end in ends
     )
 
 

@@ -97,7 +97,7 @@ def native_wait(actor: Actor) -> Wait | None:
     active = [one for one in others if not one.is_servant]
     clues = (call.library or "", *actor.thread.native)
     pool = next((clue for clue in clues if _THREAD_POOLS.search(clue)), None)
-    private = call.timed is not True and call.semaphore is None
+    private = call.timed is not True and not call.shared
     if (
         process.forked
         and private
