@@ -19,6 +19,8 @@ from hangwatch.model.snapshot import Gap
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
+# Most readings are done by then. Dozens at once would spend their time fighting for the GIL.
+_HEAD_START_S = 0.005
 # A reading that still hangs is not started again, or a long stall would pile up threads.
 _running: set[tuple[str, Hashable]] = set()
 
@@ -41,6 +43,7 @@ def gather(what: str, readings: Mapping[K, Callable[[], T]], seconds: float) -> 
             _running.add((what, key))
             threads.append(threading.Thread(target=take, args=(key,), daemon=True))
             threads[-1].start()
+            threads[-1].join(min(_HEAD_START_S, seconds / 4 / len(readings)))
     deadline = time.monotonic() + seconds
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))

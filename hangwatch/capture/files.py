@@ -3,6 +3,7 @@ whose file system may be the thing that hangs."""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from typing import NamedTuple
@@ -75,6 +76,11 @@ def being_written(pid: int) -> tuple[str, ...]:
 
 def parse_mappings(text: str) -> list[Mapping]:
     rows = re.findall(r"^(\w+)-(\w+) \S+ \S+ (\S+ \d+) +(/.*)$", text, re.MULTILINE)
+    return list(_as_mappings(tuple(rows)))
+
+
+@functools.lru_cache(maxsize=8)  # A rank's forked workers all have the same.
+def _as_mappings(rows: tuple[tuple[str, str, str, str], ...]) -> list[Mapping]:
     return [Mapping(int(a, 16), int(b, 16), inode, path) for a, b, inode, path in rows]
 
 
