@@ -1,0 +1,52 @@
+from __future__ import annotations
+
+import argparse
+import os
+import platform
+import signal
+import sys
+import time
+
+from benchmarks import calls, large_job, many_ranks, month, startup, training
+
+_ROW_LIMIT_S = 400
+ROWS = {
+    "beat": calls.beat,
+    "hooks": calls.hooks,
+    "training": training.slowdown,
+    "startup": startup.added,
+    "footprint": large_job.footprint,
+    "snapshot": large_job.snapshot,
+    "verdict": large_job.time_to_verdict,
+    "month": month.growth,
+    "merge": many_ranks.merging,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/bench", description="Exits 1 if a target is missed.")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+    chosen = parser.parse_args().rows or list(ROWS)
+    if unknown := set(chosen) - ROWS.keys():
+        parser.error(f"no such row: {', '.join(sorted(unknown))}")
+    began, missed = time.monotonic(), False
+    print(
+        f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, Python "
+        f"{platform.python_version()}, load {os.getloadavg()[0]:.1f} at the start. "
+        "Figures are medians (first to third quartile).\n"
+    )
+    print("| What | Measured | Target | |\n| --- | --- | --- | --- |", flush=True)
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit("a measurement did not end"))
+    for row in chosen:
+        signal.alarm(_ROW_LIMIT_S)
+        for figure in ROWS[row]():
+            missed |= figure.holds is False
+            outcome = {True: "met", False: "MISSED", None: ""}[figure.holds]
+            print(
+                f"| {figure.what} | {figure.measured} | {figure.target} | {outcome} |", flush=True
+            )
+    print(f"\nIt took {time.monotonic() - began:.0f} s.")
+    return int(missed)
+
+
+sys.exit(main())

@@ -1,0 +1,60 @@
+"""A fetch, a batch, a step and Lightning's callback, in turns with and without our hooks."""
+
+import itertools
+import json
+import sys
+import timeit
+from collections.abc import Callable
+
+import pytorch_lightning
+import torch
+from torch.utils.data import DataLoader, _utils, dataloader
+
+from hangwatch import wire
+from hangwatch.inside import pulse
+from hangwatch.lightning import HangWatch
+
+CALLS, ROUNDS, INDICES = 300, 101, list(range(32))
+
+# Each does next to nothing by itself, so that the hooks stand out.
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
+batches = iter(DataLoader(range(1), batch_sampler=itertools.repeat([0]), collate_fn=len))
+trainer = pytorch_lightning.Trainer(logger=False)
+
+
+def make_fetch() -> Callable[[list[int]], object]:
+    kinds = dataloader._DatasetKind
+    return kinds.create_fetcher(kinds.Map, range(32), True, len, False).fetch  # type: ignore[no-any-return]
+
+
+bare_fetch = make_fetch()
+_utils.worker._worker_info = _utils.worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=None)
+hooked_fetch = make_fetch()
+hooked_next = dataloader._BaseDataLoaderIter.__next__
+step_hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
+hooked_steps = dict(step_hooks)
+
+
+def microseconds(hooked: bool) -> float:
+    step_hooks.clear()
+    step_hooks.update(hooked_steps if hooked else {})
+    dataloader._BaseDataLoaderIter.__next__ = hooked_next if hooked else hooked_next.__wrapped__
+    fetch = hooked_fetch if hooked else bare_fetch
+    callback = HangWatch() if hooked else pytorch_lightning.Callback()
+
+    def step() -> None:
+        fetch(INDICES)
+        next(batches)
+        optimizer.step()
+        callback.on_train_batch_end(trainer, None, None, None, 0)
+
+    return timeit.timeit(step, number=CALLS) / CALLS * 1e6
+
+
+added = []
+for number in range(ROUNDS):
+    taken = {hooked: microseconds(hooked) for hooked in (number % 2 == 0, number % 2 == 1)}
+    added.append(taken[True] - taken[False])
+counts = [pulse.cells[cell] for cell in (wire.STEPS, wire.BATCHES, wire.FETCHES, wire.BEATS)]
+assert counts == [CALLS * ROUNDS] * 4, f"the hooks ran {counts} times"
+print("microseconds:", json.dumps(added))

@@ -1,0 +1,21 @@
+"""A month's run, on a simulated clock."""
+
+import json
+from pathlib import Path
+
+MONTH = Path(__file__).parent.parent / "scripts" / "benchmarks" / "jobs" / "month.py"
+
+
+def test_memory_descriptors_and_the_run_folder_stay_bounded(sandbox):
+    with (sandbox.folder / "days").open("w+") as printed:
+        job = sandbox.start("python", MONTH, stdout=printed)
+        assert job.wait() == 0, job.output[-2000:]
+        printed.seek(0)
+        days = json.loads(printed.read().removeprefix("days:"))
+    assert days[-1]["seconds"] == 30 * 86400 and days[-1]["steps"] > 600
+    assert len(job.status()["warnings"]) > 10
+    # Histories are thinned by half when full, so sizes swing. Steady growth would double them.
+    for measure, slack in (("blocks", 1.1), ("descriptors", 1.5), ("folder", 1.25)):
+        early, late = (max(day[measure] for day in span) for span in (days[:15], days[15:]))
+        assert late <= slack * early, (measure, [day[measure] for day in days])
+    assert len(list(job.out.rglob("*"))) < 10
