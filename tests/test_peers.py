@@ -12,7 +12,9 @@ from harness import HANGWATCH, JOBS, hangwatch, marked_lines, wait_until
 from hung_mount import HungMount
 
 from hangwatch.policy import Policy
+from hangwatch.supervise.clock import Clock
 from hangwatch.supervise.identity import identify, open_folder
+from hangwatch.supervise.peers import Peers
 
 QUICK = ("--timeout=2", "--grace=1")
 BEATS = """
@@ -119,6 +121,18 @@ def test_a_node_that_waits_for_one_that_steps_or_works_is_left_alone(sandbox):
     assert "hangwatch" not in output(nodes)
 
 
+def test_a_node_that_has_joined_but_not_yet_spoken_is_waited_for(tmp_path):
+    early, late = (identify([], variables(rank) | {"MASTER_ADDR": "head"}) for rank in (0, 1))
+    folder, _ = (open_folder(Policy(out=str(tmp_path)), one) for one in (early, late))
+    peers = Peers(folder, early, Clock())
+
+    peers.stalled = True
+    view = wait_until(peers.view, "the lead")
+    peers.stalled = False
+
+    assert view.someone_moves
+
+
 def test_under_watch_each_rank_has_a_supervisor_and_one_reports(sandbox):
     sandbox.write(BEATS + "\n    hangwatch.watch(timeout=2, grace=1); meet('on'); time.sleep(600)")
 
@@ -203,7 +217,8 @@ def test_a_frozen_node_is_lost(sandbox):
 
     def has_told_its_rank():
         paths = first.out.glob("*/peers/n2-*.status.json")
-        return any(json.loads(path.read_text())["ranks"] for path in paths)
+        rows = (row for path in paths for row in json.loads(path.read_text()).get("ranks", ()))
+        return any(row["rank"] == 1 for row in rows)
 
     wait_until(has_told_its_rank)
     keeper = psutil.Process(second.pid)

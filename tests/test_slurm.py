@@ -94,8 +94,6 @@ class Batch:
 
     def _has_ended(self):
         state = self.field("JobState")
-        if state == "PENDING" and self.field("Reason") == "BeginTime":  # Spare us the delay.
-            self._cluster.call("scontrol", "update", f"JobId={self.id}", "StartTime=now")
         return state in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT") and state
 
     def wait_for(self, text, count=1):

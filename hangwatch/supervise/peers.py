@@ -60,6 +60,7 @@ class Peers:
         self._alone = identity.peers_expected == 1
         self._lease_s = 3 * status_interval(identity.peers_expected)
         self._heard: dict[str, _Heard] = {}
+        self._unreadable_since: dict[str, float] = {}
         self._lead: object = None
         self._lead_changed_at = self._round_at = 0.0
         self._view: View | None = None
@@ -166,7 +167,7 @@ class Peers:
 
     def _gather(self) -> View:
         others, someone_moves = [], False
-        for peer in self._folder.peers(".status.json"):
+        for peer in self._folder.peers():
             if peer == self._me:
                 continue
             # Silence is measured before the reading, which may itself be what takes long.
@@ -174,10 +175,11 @@ class Peers:
             try:
                 status, at, evidence = self._heard[peer] = self._listen_to(peer)
             except (OSError, ValueError):
-                # Out of sight, though a peer that we heard lately may well be moving.
-                before = self._heard.get(peer)
-                someone_moves |= before is not None and asked_at - before.at < self._lease_s
+                # It may be just starting, or its file just being replaced. Then it is out of sight.
+                since = self._unreadable_since.setdefault(peer, asked_at)
+                someone_moves |= asked_at - since < self._lease_s
                 continue
+            self._unreadable_since.pop(peer, None)
             if status.state == "ended" and evidence:
                 others.append(replace(evidence, snapshot=None))
             elif asked_at - at > _SILENT_INTERVALS * status.interval_s:
