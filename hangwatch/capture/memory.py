@@ -75,7 +75,8 @@ class MemoryWatch:
         notable = abs(grown) >= _NOTABLE_SHARE * size or (
             last is not None and abs(dev_shm - last.dev_shm) > 0.05 * self._dev_shm_size
         )
-        if not notable and seconds < _CALM_SAMPLE_S:
+        # A sample reads every process, so a large job's come less often.
+        if last and not notable and seconds < _CALM_SAMPLE_S * min(3, max(1, len(members) / 24)):
             self.in_danger = self.in_danger and seconds < 1
             return
         runs_out_soon = grown > 0 and (size - used) * seconds < _SOON_S * grown

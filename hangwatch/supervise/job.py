@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import math
 import select
 import socket
 import time
@@ -28,7 +29,9 @@ from hangwatch.supervise.setup import Setup
 _SCAN_S = 1.0
 _REFRESH_S = 5.0
 _BATCH_S = 0.05  # A job that forks without pause has its new pulses taken in batches.
-_JUST_MOVED_S = 0.2
+_JUST_MOVED_S, _JUST_POLLED_S = 0.2, 0.02
+_SMALL_TREE = 24  # A larger one is scanned less often, by up to _MOST_SLOWING.
+_MOST_SLOWING = 3.0
 _ROLE_CELLS = slice(wire.RANK, wire.WORKER + 1)
 _INFERENCE_BUDGET = 0.05  # of a core
 
@@ -50,8 +53,9 @@ class Job:
         self._observer = Observer(tree, sources)
         self.memory = MemoryWatch(tree, self.clock.now, lambda: self.stall.steps)
         self.status: int | None = None
-        self._scanned_at = self._refreshed_at = self._infer_at = -_REFRESH_S
+        self._scanned_at = self._refreshed_at = self._infer_at = -math.inf
         self._listen_at = 0.0
+        self._polled_at: float | None = None  # None once it has waited
         self._roles_from: object = None
         self._counts: dict[int, tuple[int, int]] = {}
         self._collectives: dict[int, int] = {}
@@ -63,7 +67,7 @@ class Job:
 
     def wait(self, seconds: float, *also: socket.socket) -> None:
         """Sleep, but wake for a death, a new pulse, or a message on one of the sockets."""
-        poller = select.poll()
+        poller, self._polled_at = select.poll(), None
         by_descriptor = {member.pidfd: member for member in self.tree if member.pidfd is not None}
         links = [link.fileno() for link in also]
         if (deaf_s := self._listen_at - time.monotonic()) > 0:
@@ -75,16 +79,20 @@ class Job:
         for descriptor, _ in poller.poll(seconds * 1000):
             if member := by_descriptor.get(descriptor):
                 self.tree.refresh(member)
-                self._scanned_at = -_SCAN_S  # It may have left orphans.
+                self._scanned_at = -math.inf  # It may have left orphans.
                 if member.pid in self.tree.members:
                     time.sleep(0.01)  # Its other threads are still on their way out.
 
     def poll(self, *, scan: bool = False) -> float:
         """Returns the time."""
         now = self.clock.now()
-        changed = self._take_pulses(now)
-        if scan or now - self._scanned_at >= _SCAN_S:
-            everything = scan or now - self._refreshed_at >= _REFRESH_S
+        just_polled = self._polled_at is not None and now - self._polled_at < _JUST_POLLED_S
+        if just_polled and not scan and self.stall.stepped_at == self._polled_at:
+            return now  # It has just been seen to step.
+        self._polled_at, changed = now, self._take_pulses(now)
+        slowing = min(max(1.0, len(self.tree.members) / _SMALL_TREE), _MOST_SLOWING)
+        if scan or now - self._scanned_at >= _SCAN_S * slowing:
+            everything = scan or now - self._refreshed_at >= _REFRESH_S * slowing
             for member in self.tree:
                 # One with a pulse and a pidfd announces itself; the rest may exec or die unseen.
                 if everything or member.pulse is None or member.pidfd is None:
