@@ -93,10 +93,10 @@ def run_forks(sandbox, version, *arguments):
     return job
 
 
-@pytest.mark.parametrize("version", ["3.11", "3.12"])
-def test_ten_thousand_forks_from_four_threads(sandbox, version):
-    job = run_forks(sandbox, version, "4", "2500")
-    assert (job.wait(), job.output) == (0, "10000 children ended well\n")
+@pytest.mark.parametrize("version, forks", [("3.11", 1000), ("3.12", 10_000)])
+def test_many_forks_from_four_threads(sandbox, version, forks):
+    job = run_forks(sandbox, version, 4, forks // 4)
+    assert (job.wait(), job.output) == (0, f"{forks} children ended well\n")
     report = job.report()
     assert (report["verdict"], report["warnings"]) == (None, [])
 

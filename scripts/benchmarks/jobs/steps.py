@@ -18,6 +18,6 @@ for line in sys.stdin:
     began = time.perf_counter()
     for batch in itertools.islice(batches, steps):
         optimizer.zero_grad()
-        sum(layer(batch).tanh().mean() for _ in range(layers)).backward()  # type: ignore[attr-defined]
+        sum(layer(batch).tanh().mean() for _ in range(layers)).backward()  # type: ignore[union-attr]
         optimizer.step()
     print("seconds:", (time.perf_counter() - began) / steps)
