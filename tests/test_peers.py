@@ -1,5 +1,6 @@
 """Several supervisors of one job, without SLURM. Each node is a process tree with its own name."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -79,9 +80,21 @@ def output(nodes):
     return "".join(node.output for node in nodes)
 
 
-def freeze(*processes):
-    for process in processes:
-        process.send_signal(signal.SIGSTOP)
+@contextlib.contextmanager
+def frozen(node):
+    keeper = psutil.Process(node.pid)
+    processes = [keeper, *keeper.children(recursive=True)]
+
+    def send(number):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send(signal.SIGKILL)  # The sandbox would miss the keeper's witness, which has no tag.
 
 
 def test_one_report_names_the_guilty_node_and_all_restart_and_exit_alike(sandbox):
@@ -221,10 +234,10 @@ def test_a_frozen_node_is_lost(sandbox):
         return any(row["rank"] == 1 for row in rows)
 
     wait_until(has_told_its_rank)
-    keeper = psutil.Process(second.pid)
-    freeze(*keeper.children(recursive=True), keeper)
 
-    assert first.wait() == 124
+    with frozen(second):
+        assert first.wait() == 124
+
     verdict = first.verdict()
     assert (verdict["kind"], verdict["culprit"]["node"]) == ("node-lost", "n2")
 
