@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-import importlib.util
-import sys
 from typing import Any
 
 from hangwatch import wire
@@ -19,15 +18,13 @@ _UNANNOUNCED = ("_call_and_handle_interrupt", "_wrapping_function", "_shutdown",
 
 def _callback_classes() -> tuple[type, ...]:
     """Lightning comes under two names, and each accepts only its own Callback."""
-    names = [
-        n
-        for n in ("lightning.pytorch", "pytorch_lightning")
-        if importlib.util.find_spec(n.partition(".")[0])
-    ]
-    if not names:
+    found = []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        with contextlib.suppress(ImportError):
+            found.append(importlib.import_module(package).Callback)
+    if not found:
         raise ModuleNotFoundError("HangWatch needs Lightning: pip install pytorch-lightning")
-    in_use = [name for name in names if name in sys.modules] or names
-    return tuple(importlib.import_module(name).Callback for name in in_use)
+    return tuple(found)
 
 
 class HangWatch(*_callback_classes()):  # type: ignore[misc]

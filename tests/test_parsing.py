@@ -99,6 +99,12 @@ def test_the_source_tells_held_locks_from_wanted_ones():
     assert (sites[5].held, sites[5].acquired) == (("c", "self.d[i % 2]"), ("b",))
 
 
+def test_a_line_with_several_statements_mentions_them_all():
+    text = "with a:\n  with a: b.put(1); c.get()\n"
+    site = source.parse_sites(text, {2}, True, False)[2].site
+    assert (site.held, site.mentions) == (("a",), ("a", "b", "c"))
+
+
 def test_a_groups_members_survive_being_packed():
     rng = random.Random(0)
     for _ in range(300):

@@ -66,6 +66,23 @@ def test_a_notebooks_kernel_is_interrupted_and_never_killed(sandbox):
     sandbox.assert_nothing_left()
 
 
+@pytest.mark.torch
+def test_it_may_come_before_the_import_of_torch(sandbox):
+    sandbox.write("""
+        import hangwatch, time
+        hangwatch.watch(out="out")
+        import torch
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+        for _ in range(40):
+            optimizer.step()
+            time.sleep(0.05)
+    """)
+    job = sandbox.start("python", "train.py")
+    assert job.wait() == 0
+    sandbox.assert_nothing_left()
+    assert job.report()["steps"][0]["histories"]
+
+
 @pytest.mark.parametrize(
     "keywords, error, cause",
     [

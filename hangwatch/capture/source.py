@@ -106,7 +106,10 @@ def _read_line(
         if line >= node.body[0].lineno > node.lineno or (item.context_expr.end_lineno or 0) < line
     ]
     statement = next((n for n in reversed(chain) if isinstance(n, (ast.stmt, ast.Lambda))), scope)
-    mentions = [node for node in _mentioned(statement) if node not in held]
+    # One line may hold several statements, as in `with lock: items.get()`.
+    beside = (n for n in _walk_scope(scope) if isinstance(n, ast.stmt) and n.lineno == line)
+    statements = dict.fromkeys([*beside, statement])
+    mentions = [node for one in statements for node in _mentioned(one) if node not in held]
     acquired = _acquired_before(scope, line)
     named = {ast.unparse(node): _path(node, owner) for node in (*held, *mentions, *acquired)}
     first = max(1, line - _AROUND)

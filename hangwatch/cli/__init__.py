@@ -5,9 +5,10 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import hangwatch
 from hangwatch.policy import EXIT_INTERRUPTED, EXIT_OWN_ERROR, SETTINGS, UsageError
@@ -15,15 +16,18 @@ from hangwatch.render.plain import printable
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # Else the value in `--timeout -5m` is taken for a flag, and is called missing.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        arguments = _parser().parse_args(
-            _join_negative_values(sys.argv[1:] if argv is None else argv)
-        )
+        arguments = _parser().parse_args(argv)
         # Each command is imported only when called, to keep `run` quick to start.
         status: int = importlib.import_module(f"hangwatch.cli.{arguments.action}").main(arguments)
         if sys.stdout:
@@ -36,16 +40,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os._exit(141)  # as in `hangwatch report DIR | head`
     return status
-
-
-def _join_negative_values(argv: Sequence[str]) -> list[str]:
-    """argparse takes the value in `--timeout -5m` for a flag, and would call it missing."""
-    words, flags = list(argv), {setting.flag for setting in SETTINGS}
-    for at, word in enumerate(words[: words.index("--") if "--" in words else 0] or words[:4]):
-        if at and words[at - 1] in flags and word[:1] == "-" and word[1:2].isdigit():
-            words[at - 1 : at + 1] = [f"{words[at - 1]}={word}"]
-            break
-    return words
 
 
 def _parser() -> _Parser:

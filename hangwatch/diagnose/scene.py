@@ -37,6 +37,7 @@ _SERVANTS = {
     ("concurrent.futures.process", "run"),
     ("tqdm._monitor", "run"),
 }
+_MAIN = "the main process"
 _ENTRIES = ("<module>", "_run_module_as_main")
 
 
@@ -68,7 +69,8 @@ class Actor:
         if self is self.home.main and self.home.lead is self:
             return self.home.name
         kind = "task" if self.thread.loop else "thread"
-        return f"{kind} {self.thread.name or str(self.thread.tid)!r} of {self.home.name}"
+        owner = "" if self.home.name == _MAIN else f" of {self.home.name}"
+        return f"{kind} {self.thread.name or str(self.thread.tid)!r}{owner}"
 
     @cached_property
     def blamed(self) -> Frame | None:
@@ -183,7 +185,7 @@ class Home:
             of_rank = "" if process.rank is None else f" of rank {process.rank}"
             return f"child process {process.pid}{of_rank}"
         if process.pid == self.machine.snapshot.root and not self.machine.scene.ranks:
-            return "the main process"
+            return _MAIN
         return words.process_name(process.pid, process.command, process.rank, False, None)
 
     @property

@@ -37,6 +37,13 @@ def install() -> None:
             hook(torch)
 
 
+def install_once_imported() -> None:
+    """For a process that called watch() first, and has no import hook to tell it of torch."""
+    spec = getattr(sys.modules.get("torch"), "__spec__", None)
+    if spec is not None and not getattr(spec, "_initializing", False):
+        install()
+
+
 def collect_compiled_steps() -> None:
     if compiled.stepped:
         compiled.stepped = False

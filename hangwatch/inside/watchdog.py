@@ -67,6 +67,7 @@ class Watchdog:
                     self._answer()
 
     def _sample(self) -> None:
+        torch_hooks.install_once_imported()
         torch_hooks.collect_compiled_steps()
         cells, tops = pulse.cells, frames.of_other_threads()
         stack = frames.walk(tops.get(cells[wire.STEPPER]) or tops.get(forks.main_ident or 0))

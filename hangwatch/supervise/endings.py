@@ -137,7 +137,7 @@ class Endings:
         # The job has had the signal already, so an earlier look shows better where it stood.
         evidence = latest.evidence if latest else (own,)
         hang = latest.hang if latest and verdict else None
-        report = build_report(evidence, verdict, hang, "the job was interrupted", EXIT_INTERRUPTED)
+        report = build_report(evidence, verdict, hang, "interrupted by Ctrl-C", EXIT_INTERRUPTED)
         self.kept_evidence = evidence[0]
         decision = Decision(self._setup.identity.peer, EXIT_INTERRUPTED)
         if self._setup.identity.peers_expected == 1 or self._peers.claim(decision) == decision:

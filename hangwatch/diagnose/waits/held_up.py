@@ -42,7 +42,7 @@ class Held(NamedTuple):
     @property
     def label(self) -> str:
         shapes = f" of {self.entry.shapes}" if self.entry.shapes else ""
-        return f"{self.entry.operation}{shapes}{' (in backward)' if self.in_backward else ''}"
+        return f"{self.entry.operation}{shapes}{' from backward' if self.in_backward else ''}"
 
 
 def held_up(actor: Actor) -> Held | None:
