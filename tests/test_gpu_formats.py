@@ -49,7 +49,11 @@ def diagnose(*ranks):
     processes = tuple(
         Process(
             *(10 + rank, 1, 0, "python"),
-            python=True, is_rank=True, joined=True, answered=True, steps=5,
+            python=True,
+            is_rank=True,
+            joined=True,
+            answered=True,
+            steps=5,
             rank=rank,
             world=3,
             threads=(replace(thread, tid=10 + rank),),
