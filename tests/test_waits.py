@@ -516,6 +516,18 @@ def test_one_stuck_trial_of_a_sweep_is_only_a_warning(sandbox):
     assert (report["verdict"], report["warnings"][0]["kind"]) == (None, "lock-deadlock")
 
 
+def test_a_spawned_child_that_hangs_is_not_taken_to_be_exiting(sandbox):
+    source = """
+        def train():
+            time.sleep(600)
+        if __name__ == "__main__":
+            child = multiprocessing.get_context("spawn").Process(target=train)
+            child.start(); child.join()
+    """
+    job = sandbox.run(PRELUDE + textwrap.dedent(source), "--timeout=2", "--grace=1")
+    assert (job.wait(), job.verdict()["kind"]) == (124, "stall")
+
+
 def test_a_phase_has_its_own_limit(sandbox):
     source = 'with hangwatch.phase("load", timeout=2):\n    time.sleep(600)'
     assert sandbox.run(PRELUDE + source, "--timeout=1h").wait() == 124

@@ -224,7 +224,8 @@ def _with_kernel(thread: Thread, view: KernelView, paces: dict[int, Pace]) -> Th
     task = view.tasks[host]
     return replace(
         thread,
-        name=thread.name or task.name,
+        # "Dummy-1" is what threading calls a native thread, such as autograd's.
+        name=task.name if thread.name[:6] in ("", "Dummy-") else thread.name,
         state=task.state,
         call=None if thread.loop else task.call,
         **paces[host]._asdict(),

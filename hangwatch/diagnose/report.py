@@ -89,8 +89,8 @@ def _notes(
     if len(evidence) < expected:
         yield (
             f"this report is partial: it covers {len(evidence)} of {expected} supervisors, since "
-            "their run folder is not shared or does not answer. `hangwatch report DIR...` merges "
-            "their folders"
+            "the others have not started, or their run folder is not shared or does not answer. "
+            "`hangwatch report DIR...` merges their folders"
         )
     about_memory = verdict is not None and verdict.kind in ("oom-kill", "page-cache-pressure")
     if memory and is_full(memory) and not about_memory:

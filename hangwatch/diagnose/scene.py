@@ -147,7 +147,7 @@ class Actor:
             return True
         # The main thread has left the script, so it runs an atexit handler.
         is_main = self.thread.tid == self.process.pid and not self.process.forked
-        left_script = all(frame.function not in _ENTRIES for frame in self.frames[-1:])
+        left_script = all(frame.function not in _ENTRIES for frame in self.thread.frames[-1:])
         return is_main and self.process.steps > 0 and bool(self.frames) and left_script
 
     @property
