@@ -3,12 +3,15 @@
 import json
 from pathlib import Path
 
+from harness import wait_until
+
 MONTH = Path(__file__).parent.parent / "scripts" / "benchmarks" / "jobs" / "month.py"
 
 
 def test_memory_descriptors_and_the_run_folder_stay_bounded(sandbox):
     with (sandbox.folder / "days").open("w+") as printed:
         job = sandbox.start("python", MONTH, stdout=printed)
+        wait_until(lambda: job.popen.poll() is not None, "the month to pass", 230)
         assert job.wait() == 0, job.output[-2000:]
         printed.seek(0)
         days = json.loads(printed.read().removeprefix("days:"))
