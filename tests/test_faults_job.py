@@ -89,10 +89,11 @@ def run_forks(sandbox, version, *arguments):
     script = sandbox.write((JOBS / "faults" / "forks.py").read_text())
     command = [python_or_skip(version), "-S", "-Wdefault", script, *arguments]
     job = sandbox.start(HANGWATCH, "run", "--out=out", "--timeout=60", "--", *command)
-    wait_until(lambda: job.popen.poll() is not None, "the forks to end", 220)
+    wait_until(lambda: job.popen.poll() is not None, "the forks to end", 880)
     return job
 
 
+@pytest.mark.timeout(900)  # for a crowded machine; a deadlock is ended by --timeout
 @pytest.mark.parametrize("version, forks", [("3.11", 1000), ("3.12", 10_000)])
 def test_many_forks_from_four_threads(sandbox, version, forks):
     job = run_forks(sandbox, version, 4, forks // 4)

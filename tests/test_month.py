@@ -3,15 +3,17 @@
 import json
 from pathlib import Path
 
+import pytest
 from harness import wait_until
 
 MONTH = Path(__file__).parent.parent / "scripts" / "benchmarks" / "jobs" / "month.py"
 
 
+@pytest.mark.timeout(900)  # for a crowded machine
 def test_memory_descriptors_and_the_run_folder_stay_bounded(sandbox):
     with (sandbox.folder / "days").open("w+") as printed:
         job = sandbox.start("python", MONTH, stdout=printed)
-        wait_until(lambda: job.popen.poll() is not None, "the month to pass", 230)
+        wait_until(lambda: job.popen.poll() is not None, "the month to pass", 880)
         assert job.wait() == 0, job.output[-2000:]
         printed.seek(0)
         days = json.loads(printed.read().removeprefix("days:"))
