@@ -78,7 +78,7 @@ def _snapshot_to_verdict(root: int) -> float:
     began = time.monotonic()
     setup = Setup("", {}, Identity("node", "run", "peer"), RunFolder("unused"))
     job = watched.Job(setup, Tree([root]), root, None)
-    evidence = [job.evidence(job.look())]
+    evidence = [job.evidence(job.look(thorough=True))]
     hang = find_hang(evidence)
     assert hang
     report = text.render(build_report(evidence, hang.verdict, hang))
