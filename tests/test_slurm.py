@@ -120,7 +120,8 @@ def documented_script(name):
 
 
 def assert_names_the_worker_on_n2(job, source):
-    [report] = job.reports()
+    # Lightning's own requeue may find its ranks at odds, which is reported when TERM comes.
+    [report] = (report for report in job.reports() if report["exit_status"] == 124)
     verdict, culprit = report["verdict"], report["verdict"]["culprit"]
     assert (verdict["kind"], verdict["partial"], report["nodes"]) == ("lock-deadlock", False, 2)
     assert (culprit["node"], culprit["rank"], culprit["worker"]) == ("n2", 1, 0)

@@ -87,7 +87,9 @@ class StepInference:
             return False
         if training and not member.inferred_steps:
             return True
-        if now.delivered > before.delivered or now.exchanged > before.exchanged:
+        # Ranks also exchange data while they set up, which is no first step.
+        exchanged = now.exchanged > before.exchanged and member.inferred_steps
+        if now.delivered > before.delivered or exchanged:
             return True
         # Its own output, unless that comes from a loop that only retries or polls.
         wrote = now.output[0] > before.output[0] and (

@@ -22,6 +22,7 @@ class Answer(NamedTuple):
     handlers_reach: tuple[str, ...]
     recorder: Recorder | None
     has_alarm: bool
+    exiting: bool
 
 
 def ask(pulse: Pulse, paths: dict[str, Any] | None, maps: list[files.Mapping]) -> Answer:
@@ -51,4 +52,5 @@ def ask(pulse: Pulse, paths: dict[str, Any] | None, maps: list[files.Mapping]) -
         common(data.get("handlers_reach", [])),
         decode(Recorder, data["recorder"]) if data.get("recorder") else None,
         bool(data.get("has_alarm")),
+        bool(data.get("exiting")),
     )

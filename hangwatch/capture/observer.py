@@ -187,6 +187,7 @@ class Observer:
                 held_semaphores=answer.held,
                 recorder=answer.recorder,
                 has_alarm=answer.has_alarm,
+                exiting=answer.exiting,
             )
         return process
 

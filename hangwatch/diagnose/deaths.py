@@ -32,6 +32,7 @@ _NO_SPACE = re.compile(
 _SHM_FULL = 0.9
 _SMALL_SHM = 128 << 20
 _CLEAN_UP_S = 60.0
+_TERM_SPREAD_S = 5.0
 
 
 def find_death(evidence: Evidence, *, hung: bool = False) -> Verdict | None:
@@ -61,6 +62,8 @@ def _with_shell_status(death: Death, evidence: Evidence) -> Death:
 def _is_fatal(death: Death, evidence: Evidence, hung: bool, failed: bool) -> bool:
     if death.signal is None or death.expected or death.signal in (signal.SIGPIPE, signal.SIGINT):
         return False
+    if hung and death.signal == signal.SIGTERM and evidence.at - death.at < _TERM_SPREAD_S:
+        return False  # A scheduler signals one process after another, and we may be next.
     trains = death.is_rank or death.stepped or death.is_root
     if death.signal in _CRASHES:
         return trains or (failed and (hung or evidence.at - death.at < _CLEAN_UP_S))

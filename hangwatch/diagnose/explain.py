@@ -40,7 +40,10 @@ def explain(scene: Scene, graph: Graph, path: list[Any], proven: bool, stalled_s
     if isinstance(guilty, Actor) and (len(scene.evidence) > 1 or scene.is_partial):
         who += f" on {culprit.node}"
     sides = (party for one in fault.sides if one in graph.waits for party in graph.waits[one].on)
-    links = list(_links(graph, list(dict.fromkeys([*path, *loop, *sides])), guilty))
+    nodes = list(dict.fromkeys([*path, *loop, *sides]))
+    if fault.sides and not loop:
+        nodes.sort(key=lambda node: speaker(node) is guilty)  # A chain ends at its culprit.
+    links = list(_links(graph, nodes, guilty))
     if len(links) > _MAX_LINKS:
         skipped = len(links) - _MAX_LINKS + 1
         links[3 : 3 + skipped] = [Link(f"{skipped} more", "each wait for the next")]

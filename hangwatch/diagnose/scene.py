@@ -38,7 +38,6 @@ _SERVANTS = {
     ("tqdm._monitor", "run"),
 }
 _MAIN = "the main process"
-_ENTRIES = ("<module>", "_run_module_as_main")
 
 
 class Absent(NamedTuple):
@@ -145,10 +144,7 @@ class Actor:
         exits = (("threading", "_shutdown"), ("multiprocessing.util", "_exit_function"))
         if any((frame.module, frame.function) in exits for frame in self.frames):
             return True
-        # The main thread has left the script, so it runs an atexit handler.
-        is_main = self.thread.tid == self.process.pid and not self.process.forked
-        left_script = all(frame.function not in _ENTRIES for frame in self.thread.frames[-1:])
-        return is_main and self.process.steps > 0 and bool(self.frames) and left_script
+        return self.process.exiting and self.thread.tid == self.process.pid  # in an atexit handler
 
     @property
     def only_ticks(self) -> bool:

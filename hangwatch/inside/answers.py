@@ -30,6 +30,7 @@ def answer(paths: Paths | None) -> dict[str, Any]:
     result["failures"] = [*history.failures, *inspector.failed_tasks]
     if paths is not None:
         result["held"] = objects.held_process_locks()
+        result["exiting"] = getattr(threading, "_SHUTTING_DOWN", False)
         result["has_alarm"] = signal.getitimer(signal.ITIMER_REAL)[0] > 0
         handlers = map(signal.getsignal, signal.valid_signals())
         result["handlers_reach"] = reach.from_values(handlers).keys

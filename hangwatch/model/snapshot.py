@@ -171,6 +171,7 @@ class Process:
     native_threads: int = 0
     left_behind: tuple[PastThread, ...] = ()
     failures: tuple[PastThread, ...] = ()
+    exiting: bool = False  # its interpreter has begun to shut down
     has_alarm: bool = False  # signal.alarm is set, perhaps as a timeout
     handlers_reach: tuple[str, ...] = ()
     ends: tuple[str, ...] = ()  # "r:pipe:[7]", "w:pipe:[7]", "socket:[9]", "lock:/locked/file"

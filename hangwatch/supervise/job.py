@@ -119,9 +119,9 @@ class Job:
             self._bury(member, now)
         return now
 
-    def infer_steps(self) -> None:
+    def infer_steps(self, *, at_once: bool = False) -> None:
         began = self.clock.now()
-        if began >= self._infer_at:
+        if at_once or began >= self._infer_at:
             self.inference.update()
             cost = self.clock.now() - began
             self._infer_at = began + min(3.0, max(0.5, cost / _INFERENCE_BUDGET))

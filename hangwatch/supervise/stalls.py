@@ -146,6 +146,7 @@ class Stalls:
             own = replace(own, snapshot=with_native_frames(own.snapshot, *root[1:]))
             evidence = (own, *finding.evidence[1:])
             finding = Finding(evidence, find_hang(evidence) or finding.hang, finding.ruling)
+        self._job.infer_steps(at_once=True)
         self._job.poll()
         return (
             finding if self._since == (self._job.stall.moved_at, self._job.clock.freezes) else None
