@@ -19,6 +19,7 @@ from hangwatch.model.frame import Frame, blamed_frame, own_frames
 from hangwatch.model.snapshot import Gap, Site
 
 _STEP_MODULES = ("torch.optim", "torch.autograd", "torch.utils.data", "torch.nn.parallel")
+_OUTPUTS_FOR_A_STEP = 5  # A banner and a few warnings at start-up are no first step.
 _TRAINING_FUNCTIONS = ("training_step", "_run_stage", "_inner_training_loop")
 
 
@@ -97,7 +98,8 @@ class StepInference:
         )
         site = self._site(now.frames)
         if wrote and not (site and site.loop == "while" and now.frames == before.frames):
-            return True
+            member.outputs_seen += 1
+            return bool(member.inferred_steps) or member.outputs_seen >= _OUTPUTS_FOR_A_STEP
         if not (site and site.loop == "training"):
             return False
         moved = blamed_frame(now.frames) != blamed_frame(before.frames)

@@ -45,7 +45,7 @@ class Member:
         self.spawns_ranks = False
         self.spawn_index: int | None = None
         self.worker_id: int | None = None
-        self.inferred_steps = 0
+        self.inferred_steps = self.outputs_seen = 0
         self._identified_as: tuple[str, bool] | None = None
         self.pidfd: int | None = None
         with contextlib.suppress(OSError, AttributeError):  # Before Linux 5.3, or some builds.

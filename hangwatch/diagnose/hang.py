@@ -117,6 +117,8 @@ def _may_intervene(home: Home) -> bool:
 
 def _future_trainers(scene: Scene, trainers: list[Home], elders: set[Home]) -> list[Actor]:
     """Other torch programs in the job: a trial that is still loading its data is no bystander."""
+    if not trainers:  # Any process may yet turn out to be one.
+        return [home.main for home in scene.homes]
     known = {*trainers, *elders}
     return [
         home.main

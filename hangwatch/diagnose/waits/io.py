@@ -33,6 +33,9 @@ def transfer(actor: Actor) -> Wait | None:
         return None
     local = [end for end in call.ends if end.kind in ("pipe", "unix")]
     outer = [end for end in call.ends if end.kind not in ("pipe", "unix", "other")]
+    if any(end.target.endswith("/ptmx") for end in outer) and actor.home.children:
+        on = [child.main for child in actor.home.children]
+        return Wait(f"waits for output from {parties.names(on)}", on, timed=actor.has_timeout)
     if outer:
         return _outside_world(actor, outer[0])
     if local:
