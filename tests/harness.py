@@ -44,6 +44,12 @@ def marked_lines(source):
     return {n for n, line in enumerate(source.splitlines(), 1) if "# culprit" in line}
 
 
+def watched_s(folder):
+    """For how long every supervisor that saves under `folder` has been looking at its stall."""
+    saved = (json.loads(path.read_text()) for path in folder.rglob("*.evidence.json"))
+    return min(((one.get("snapshot") or {}).get("watched_s", 0) for one in saved), default=0)
+
+
 class Sandbox:
     """A folder, and the processes started in it, which all carry a tag in their environment."""
 

@@ -75,3 +75,10 @@ def test_a_sweep_stalls_only_when_no_trainer_steps():
     stall.record(2, None, steps=1, beats=1, now=100)
     stall.record(1, None, steps=1, beats=1, now=100)
     assert (stall.stalled_s(101), stall.slowest_s(101), stall.longest_pause_s) == (1, 91, 90)
+
+
+def test_start_up_is_a_pause_but_no_gap_between_steps():
+    stall = StallClock()
+    stall.record(1, None, steps=1, beats=1, now=600)
+    stall.record(1, None, steps=2, beats=2, now=603)
+    assert (stall.longest_pause_s, stall.longest_gap_s) == (600, 3)

@@ -6,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from harness import HANGWATCH, hangwatch, wait_until
+from harness import HANGWATCH, hangwatch, wait_until, watched_s
 
 HANGS = """
     import threading, hangwatch
@@ -160,6 +160,28 @@ def test_a_reported_stall_that_ends_is_cleared(sandbox):
     report = job.report()
     assert report["verdict"] is None
     assert [(w["kind"], w["cleared"]) for w in report["warnings"]] == [("io-stall", True)]
+
+
+def test_the_report_holds_though_term_reaches_the_rank_a_look_before_hangwatch(sandbox):
+    launcher = "RANK=0 WORLD_SIZE=1 python train.py & echo $! > rank; wait; sleep 600"
+    source = """
+        import hangwatch, os, signal, threading
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+        hangwatch.beat()
+        lock = threading.Lock()
+        with lock:
+            lock.acquire(timeout=600)
+    """
+    job = sandbox.run(source, command=("sh", "-c", launcher))
+    wait_until(lambda: watched_s(job.out) > 6, "a long stall")
+    [saved] = job.out.rglob("*.evidence.json")
+
+    os.kill(int((sandbox.folder / "rank").read_text()), signal.SIGTERM)
+    wait_until(lambda: json.loads(saved.read_text()).get("deaths"), "a look without the rank")
+    os.kill(job.pid, signal.SIGTERM)
+
+    assert job.wait() == 143
+    assert (job.verdict()["kind"], job.verdict()["culprit"]["rank"]) == ("lock-deadlock", 0)
 
 
 def test_a_job_that_is_stalled_when_terminated_still_gets_its_report(sandbox):

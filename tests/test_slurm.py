@@ -10,7 +10,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from harness import BIN, HANGWATCH, JOBS, hangwatch, marked_lines, wait_until
+from harness import BIN, HANGWATCH, JOBS, hangwatch, marked_lines, wait_until, watched_s
 
 ROOT = Path(__file__).parent.parent
 CLUSTER = ROOT / "scripts" / "cluster"
@@ -296,11 +296,8 @@ def test_a_job_that_is_cancelled_while_stalled_gets_its_report_and_no_requeue(sl
     """
     job = slurm.run(PREAMBLE + source, "srun hangwatch run --on-stall=requeue -- python train.py")
 
-    def stalled_s():
-        paths = sandbox.folder.glob("hangwatch-runs/*/peers/*.status.json")
-        return min((json.loads(path.read_text())["stalled_s"] for path in paths), default=0)
-
-    wait_until(lambda: stalled_s() > 12, "a long stall")
+    # The lead judges by the other node's evidence, which may be two looks old by then.
+    wait_until(lambda: watched_s(sandbox.folder) > 18, "both nodes to have seen a long stall")
     slurm.call("scancel", job.id)
 
     assert job.wait()[0] == "CANCELLED"

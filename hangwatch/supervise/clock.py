@@ -52,6 +52,7 @@ class StallClock:
         self.moved_at = 0.0  # the last progress of any kind, or the end of time that does not count
         self.stepped_at: float | None = None
         self.longest_pause_s = 0.0
+        self.longest_gap_s = 0.0  # the same, but for start-up
         self.steps = 0  # of the trainer that has most
         self._gaps: deque[float] = deque(maxlen=20)
 
@@ -67,8 +68,8 @@ class StallClock:
             self.steps = max(self.steps, steps)
             if self.stepped_at is not None and now > self.stepped_at:
                 self._gaps.append(now - max(self.stepped_at, self.moved_at - 1))
-            self.stepped_at = now
             self.progress(now)
+            self.stepped_at = now
 
     def retire(self, pid: int) -> None:
         if pid in self.trainers:
@@ -79,6 +80,8 @@ class StallClock:
 
     def progress(self, now: float) -> None:
         self.longest_pause_s = max(self.longest_pause_s, self.stalled_s(now))
+        if self.stepped_at is not None:
+            self.longest_gap_s = max(self.longest_gap_s, self.stalled_s(now))
         self.moved_at = now
 
     def excuse(self, now: float) -> None:

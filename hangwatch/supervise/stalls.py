@@ -22,6 +22,7 @@ from hangwatch.supervise.peers import Peers
 
 _STALL, _STRAGGLER = "stall", "stuck trainer"
 _OVERDUE_S = 2.0
+_JUST_S = 15.0
 
 
 class Finding(NamedTuple):
@@ -48,6 +49,7 @@ class Stalls:
         self._saved_at = -math.inf
         self.latest: Finding | None = None
         self.last_in_framework: Finding | None = None  # before torch's own timeout struck
+        self.last_word: Finding | None = None  # ours to report, should the job be told to end
         self.is_suspect = False
         self.is_judge = False  # `latest` covers every peer, and none of them moves
         self.reported = False
@@ -58,7 +60,7 @@ class Stalls:
         if self.latest is None or not self.is_suspect:
             return False
         hang, progress = self.latest.hang, self.latest.evidence[0].progress
-        pause_s = progress.longest_pause_s
+        pause_s = self._job.stall.longest_gap_s
         long_idle = hang.idle_s >= max(5.0, pause_s) and hang.verdict.kind != "stall"
         long_busy = progress.stepped and progress.stalled_s >= max(60.0, 3 * pause_s)
         return hang.closed or (progress.phase is None and (long_idle or long_busy))
@@ -120,6 +122,10 @@ class Stalls:
             if self.is_suspect and own.at - self._saved_at >= own.peers_expected / 200:
                 self._saved_at = own.at
                 self._outlet.save_evidence(own)
+        if finding and self.is_judge and self.is_telling:
+            self.last_word = finding
+        elif not any(map(_has_just_lost_a_rank, finding.evidence if finding else [own])):
+            self.last_word = None
         return finding
 
     def _judge(self, own: Evidence, policy: Policy) -> Finding | None:
@@ -196,7 +202,7 @@ class Stalls:
             self._outlet.withdraw_report()
         if self.is_suspect:
             self._outlet.save_evidence(self._job.evidence())
-        self._since = self.latest = self.last_in_framework = None
+        self._since = self.latest = self.last_in_framework = self.last_word = None
         self.is_suspect = self._peers.stalled = self.is_judge = self.reported = False
         self._rest(all_step=False)
 
@@ -205,6 +211,11 @@ class Stalls:
         self._job.forget_stall()
         if all_step:
             self._announced.pop(_STRAGGLER, None)
+
+
+def _has_just_lost_a_rank(evidence: Evidence) -> bool:
+    """TERM may reach the ranks before us, and a look at what is left then shows no stall."""
+    return any(death.is_rank and death.at >= evidence.at - _JUST_S for death in evidence.deaths)
 
 
 def _as_notice(verdict: Verdict, lead_in: str) -> Notice:

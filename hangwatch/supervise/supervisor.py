@@ -175,10 +175,9 @@ class Supervisor:
         if number in ENDING_SIGNALS:
             self._endings.told_to_end, stalls = True, self._stalls
             # KILL may follow within seconds, so say now what is known.
-            is_ours_to_say = stalls.is_judge and not (stalls.reported or self._peers.decision)
-            if stalls.latest and stalls.is_telling and is_ours_to_say:
+            if stalls.last_word and not (stalls.reported or self._peers.decision):
                 name = signal.Signals(number).name
-                self._endings.report(stalls.latest, f"it was stalled when it got {name}")
+                self._endings.report(stalls.last_word, f"it was stalled when it got {name}")
         return None
 
     def _on_end(self) -> Outcome | None:
@@ -225,7 +224,7 @@ class Supervisor:
             verdict = replace(verdict, chain=chain)
             return endings.end(verdict, waiting.evidence, waiting.hang, status, running=False)
         death = deaths.find_death(evidence)
-        may_be_slurms = death.kind == "killed" if death else failed and stalls.is_telling
+        may_be_slurms = death.kind == "killed" if death else failed and stalls.last_word
         if may_be_slurms and self._is_ended_by_slurm(evidence):
             # Its TERM may reach the job before us, or miss a supervisor that the job started.
             return self._on_signal(signal.SIGTERM)
