@@ -27,19 +27,21 @@ class Answer(NamedTuple):
 
 def ask(pulse: Pulse, paths: dict[str, Any] | None, maps: list[files.Mapping]) -> Answer:
     data = pulse.ask({"paths": paths}, SECONDS)
+    # A process knows a semaphore by its address; the mapped file names it alike in all of them.
     semaphores = {f"sem@{m.start:x}": m.semaphore for m in maps if m.semaphore}
 
     def common(keys: list[str]) -> tuple[str, ...]:
         return tuple(semaphores.get(key, key) for key in keys)
 
     def convert(kind: Any, item: dict[str, Any]) -> Any:
-        frames = tuple(make_frame(*place, data["folder"]) for place in item.pop("frames"))  # type: ignore[call-arg]
+        frames = tuple(
+            make_frame(file, line, function, data["folder"])
+            for file, line, function in item.pop("frames")
+        )
         for ref in item.get("refs", ()):
-            ref.update(
-                (name, semaphores[ref[name]])
-                for name in ("key", "lock")
-                if ref.get(name) in semaphores
-            )
+            for name in ("key", "lock"):
+                if ref.get(name) in semaphores:
+                    ref[name] = semaphores[ref[name]]
         if "reaches" in item:
             item["reaches"] = list(common(item["reaches"]))
         return replace(decode(kind, {**item, "tid": item.get("tid") or 0}), frames=frames)
