@@ -74,16 +74,13 @@ class HangWatch(*_callback_classes()):  # type: ignore[misc]
 
     def _enter_stage(self, trainer: Any, stage: str) -> None:
         pulse.put(wire.STAGE, stage)
-        self._locate(trainer)
-
-    @staticmethod
-    def _locate(trainer: Any) -> None:
         pulse.cells[wire.EPOCH] = trainer.current_epoch
         pulse.cells[wire.GLOBAL_STEP] = trainer.global_step
 
     def _beat(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._locate(trainer)
-        pulse.cells[wire.BEATS] += 1
+        cells = pulse.cells
+        cells[wire.GLOBAL_STEP] = trainer.global_step
+        cells[wire.BEATS] += 1
 
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _beat
 

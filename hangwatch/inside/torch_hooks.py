@@ -5,15 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import struct
 import sys
-from array import array
 from threading import get_ident
 from typing import Any
 
 from hangwatch import wire
 from hangwatch.inside import history, pulse
 from hangwatch.inside.stdlib_hooks import observe
-from hangwatch.wire import BATCHES, FETCHES, INDEX_COUNT, INDICES, STEPPER, STEPS
+from hangwatch.wire import BATCHES, FETCHES, INDEX_COUNT, INDICES, MAX_INDICES, STEPPER, STEPS
 
 
 class _Compiled:
@@ -24,6 +24,8 @@ class _Compiled:
 
 compiled = _Compiled()
 _installed = False
+# By the number of indices. This takes half the time of filling an array and copying it.
+_PACKERS = [struct.Struct(f"{count}q").pack_into for count in range(MAX_INDICES + 1)]
 
 
 def install() -> None:
@@ -110,10 +112,10 @@ def _publish_indices(indices: Any) -> None:
     batch = indices if type(indices) in (list, tuple) else (indices,)
     cells = pulse.cells
     try:
-        first = array("q", batch[: wire.MAX_INDICES])
-        cells[INDICES : INDICES + len(first)] = first
+        first = batch[:MAX_INDICES]
+        _PACKERS[len(first)](cells, 8 * INDICES, *first)
         cells[INDEX_COUNT] = len(batch)
-    except (TypeError, ValueError, OverflowError):
+    except Exception:
         cells[INDEX_COUNT] = 0  # An iterable dataset, or keys that are not whole numbers.
 
 
