@@ -148,3 +148,19 @@ def test_a_stuck_worker_is_named_with_its_indices(sandbox, start_method):
     culprit = [verdict["culprit"][key] for key in ("rank", "worker", "line", "indices")]
     assert (verdict["kind"], culprit) == ("stall", [5, 1, 8, [12, 13, 14, 15]])
     sandbox.assert_nothing_left()
+
+
+@pytest.mark.torch
+def test_batches_of_any_size_and_any_keys_are_loaded_and_the_first_indices_shown(sandbox):
+    source = """
+        import time, torch
+        class Rows:
+            def __getitem__(self, key):
+                time.sleep(600 * (key == 139))
+                return 0
+        batches = [["a", "b"], [2**70], [0.5], (1, 2), list(range(100, 140))]
+        list(torch.utils.data.DataLoader(Rows(), batch_sampler=batches, num_workers=1))
+    """
+    job = sandbox.run(source, "--timeout=2", "--grace=1")
+    assert job.wait() == 124
+    assert job.verdict()["culprit"]["indices"] == list(range(100, 132))

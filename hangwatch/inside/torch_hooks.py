@@ -24,6 +24,7 @@ class _Compiled:
 
 compiled = _Compiled()
 _installed = False
+_INDICES_AT = 8 * INDICES
 # By the number of indices. This takes half the time of filling an array and copying it.
 _PACKERS = [struct.Struct(f"{count}q").pack_into for count in range(MAX_INDICES + 1)]
 
@@ -94,10 +95,19 @@ def _hook_workers(torch: Any) -> None:
         pulse.cells[wire.WORKER] = worker.id
         fetch = fetcher.fetch
 
-        def fetch_batch(indices: object) -> Any:
-            _publish_indices(indices)
+        def fetch_batch(indices: Any) -> Any:
+            cells, kind = pulse.cells, type(indices)
+            keys = indices if kind is list or kind is tuple else (indices,)
+            count = len(keys)
+            try:
+                if count <= MAX_INDICES:
+                    _PACKERS[count](cells, _INDICES_AT, *keys)
+                else:
+                    _PACKERS[MAX_INDICES](cells, _INDICES_AT, *keys[:MAX_INDICES])
+                cells[INDEX_COUNT] = count
+            except Exception:  # An iterable dataset, or keys that are not whole numbers.
+                cells[INDEX_COUNT] = 0
             batch = fetch(indices)
-            cells = pulse.cells
             cells[INDEX_COUNT] = 0
             cells[FETCHES] += 1
             return batch
@@ -106,17 +116,6 @@ def _hook_workers(torch: Any) -> None:
 
     observe(torch.utils.data.dataloader._DatasetKind, "create_fetcher", hook_fetcher, after=True)
     observe(torch._utils.ExceptionWrapper, "__init__", _note_worker_error)
-
-
-def _publish_indices(indices: Any) -> None:
-    batch = indices if type(indices) in (list, tuple) else (indices,)
-    cells = pulse.cells
-    try:
-        first = batch[:MAX_INDICES]
-        _PACKERS[len(first)](cells, 8 * INDICES, *first)
-        cells[INDEX_COUNT] = len(batch)
-    except Exception:
-        cells[INDEX_COUNT] = 0  # An iterable dataset, or keys that are not whole numbers.
 
 
 def _note_worker_error(*_args: object, **_kwargs: object) -> None:
