@@ -38,12 +38,17 @@ class Looks:
             return stalled_s >= _FIRST_S
         return stalled_s >= _ROUTINE_S and now >= self._routine_at
 
-    def taken(self, now: float, cost_s: float, stalled_s: float, due_s: float) -> None:
-        """`due_s` is the time until hangwatch would act, if nothing changes."""
+    def taken(
+        self, began: float, now: float, cost_s: float, stalled_s: float, due_s: float
+    ) -> None:
+        """`due_s` is the time from `began` until hangwatch would act, if nothing changes."""
         interval = min(max(1.0, stalled_s / 4), _MAX_INTERVAL_S)
         if stalled_s > 30:
             interval = max(interval, cost_s / _STALL_BUDGET)
-        self._next_at = now + max(_MIN_INTERVAL_S, min(interval, due_s))
+        took_s, left_s = now - began, began + due_s - now
+        # Another look before then would still be going on when it is time to act.
+        wait_s = left_s if left_s < interval + min(took_s, _MAX_INTERVAL_S) else interval
+        self._next_at = now + max(_MIN_INTERVAL_S, wait_s)
         self._routine_at = max(self._routine_at, now) + min(cost_s / _ROUTINE_BUDGET, 60)
 
     def stop(self) -> None:

@@ -13,7 +13,7 @@ from hangwatch.diagnose.report import first_death
 from hangwatch.model import words
 from hangwatch.model.evidence import Evidence, Notice
 from hangwatch.model.report import Verdict
-from hangwatch.policy import Policy
+from hangwatch.policy import PROOF_S, Policy
 from hangwatch.supervise.decide import Ruling, rule
 from hangwatch.supervise.job import Job
 from hangwatch.supervise.looks import Looks
@@ -23,6 +23,7 @@ from hangwatch.supervise.peers import Peers
 _STALL, _STRAGGLER = "stall", "stuck trainer"
 _OVERDUE_S = 2.0
 _JUST_S = 15.0
+_WHILE_ANOTHER_JUDGES_S = 2.0
 
 
 class Finding(NamedTuple):
@@ -85,20 +86,28 @@ class Stalls:
             self._check_straggler(policy, slowest_s)
             return None
         self._since = stall.moved_at, job.clock.freezes
-        began = time.process_time()
-        finding = self._look(policy)
+        began, thorough = time.process_time(), self._is_proof_due(now)
+        finding = self._look(policy, thorough=thorough)
         cost_s = time.process_time() - began
         due_s = finding.ruling.due_s if finding and not self.reported else math.inf
-        self._looks.taken(
-            job.clock.now(), cost_s, stalled_s, due_s if due_s > 0 or self.is_judge else 2
-        )
+        if due_s <= 0 and not self.is_judge:
+            due_s = job.clock.now() - now + _WHILE_ANOTHER_JUDGES_S
+        self._looks.taken(now, job.clock.now(), cost_s, stalled_s, due_s)
         if finding is None or not self.is_judge or self.reported:
             return None
         if finding.ruling.act:
-            return self._confirm(policy)
+            return self._confirm(finding if thorough else self._look_again(policy))
         if finding.ruling.warn:
             self._announce(_STALL, finding, f"no step for {words.duration(stalled_s)}")
         return None
+
+    def _is_proof_due(self, now: float) -> bool:
+        """Then the next look is likely the last, and a large job is spared a second one."""
+        latest = self.latest
+        if latest is None or not (latest.hang.closed and self.is_judge) or self.reported:
+            return False
+        snapshot = latest.evidence[0].snapshot
+        return snapshot is not None and latest.hang.still_s + now - snapshot.at >= PROOF_S
 
     def _look(self, policy: Policy, *, thorough: bool = False) -> Finding | None:
         job = self._job
@@ -140,10 +149,12 @@ class Stalls:
             self._announce(_STRAGGLER, finding, "stuck, while others still step")
         return finding
 
-    def _confirm(self, policy: Policy) -> Finding | None:
-        """Look once more, with py-spy on every process, before anything is done."""
+    def _look_again(self, policy: Policy) -> Finding | None:
         time.sleep(0.3)  # Work is measured between looks.
-        finding = self._look(policy, thorough=True)
+        return self._look(policy, thorough=True)
+
+    def _confirm(self, finding: Finding | None) -> Finding | None:
+        """Nothing is done but on a look with py-spy on every process, and no step since."""
         if finding is None or not (self.is_judge and finding.ruling.act):
             return None
         own, root = finding.evidence[0], finding.hang.root
@@ -160,13 +171,13 @@ class Stalls:
 
     def _check_straggler(self, policy: Policy, slowest_s: float) -> None:
         """While any trainer still steps, a stuck one is only a warning."""
-        job, began = self._job, time.process_time()
+        job, now, began = self._job, self._job.clock.now(), time.process_time()
         own = job.evidence(job.look())
         hang = find_hang([own], _OVERDUE_S)
         ruling = rule(hang, [own.progress], policy) if hang else None
         pending = ruling and _STRAGGLER not in self._announced
         due_s = ruling.due_s if ruling and pending else math.inf
-        self._looks.taken(job.clock.now(), 5 * (time.process_time() - began), slowest_s, due_s)
+        self._looks.taken(now, job.clock.now(), 5 * (time.process_time() - began), slowest_s, due_s)
         if (
             hang
             and ruling
