@@ -12,6 +12,7 @@ import pytest
 
 from hangwatch import store, wire
 from hangwatch.capture import files, proc, source
+from hangwatch.capture.maps import Maps
 from hangwatch.capture.timeline import Timeline
 from hangwatch.inside.collectives import _spans
 from hangwatch.model import words
@@ -57,6 +58,16 @@ def test_stat_survives_any_process_name_and_any_cut():
         text = f"{expected.pid} ({name}) {real.rpartition(') ')[2]}"
         assert proc.parse_stat(text) == expected._replace(name=name)
         assert proc.parse_stat(text[: rng.randrange(len(text) - 10)]) is None
+
+
+def test_an_address_is_traced_to_its_mapping():
+    rng, maps = random.Random(0), Maps.read(os.getpid())
+    mapped = list(maps)
+    edges = [edge for one in mapped for edge in (one.start, one.stop)]
+    assert os.readlink("/proc/self/exe") in {one.path for one in mapped}
+    for address in [0, *(rng.choice(edges) + rng.randint(-1, 1) for _ in range(300))]:
+        assert maps.at(address) == next((m for m in mapped if m.start <= address < m.stop), None)
+    assert Maps().at(edges[0]) is None
 
 
 @pytest.mark.parametrize(

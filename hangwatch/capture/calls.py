@@ -8,6 +8,7 @@ import re
 import struct
 
 from hangwatch.capture import files, proc
+from hangwatch.capture.maps import Maps
 from hangwatch.capture.sockets import Socket
 from hangwatch.model.snapshot import Call, End
 
@@ -65,7 +66,7 @@ class CallReader:
     def __init__(self, pid: int, sockets: dict[str, Socket]) -> None:
         self._pid, self._sockets = pid, sockets
         self.descriptors = files.descriptors(pid)
-        self.maps = files.mappings(pid)
+        self.maps = Maps.read(pid)
 
     def decode(self, syscall: str, wchan: str) -> Call | None:
         """From the text of a thread's `syscall` and `wchan` files; None if it is running."""
@@ -107,7 +108,7 @@ class CallReader:
         return Call("accept", False) if "accept" in name else Call("other")
 
     def _futex(self, arguments: list[int], counter: int) -> Call:
-        word, caller = (files.mapping_at(self.maps, at) for at in (arguments[0], counter))
+        word, caller = self.maps.at(arguments[0]), self.maps.at(counter)
         return Call(
             "futex",
             timed=arguments[3] != 0,

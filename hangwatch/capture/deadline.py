@@ -19,13 +19,14 @@ from hangwatch.model.snapshot import Gap
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
-# Most readings are done by then. Dozens at once would spend their time fighting for the GIL.
-_HEAD_START_S = 0.005
 # A reading that still hangs is not started again, or a long stall would pile up threads.
 _running: set[tuple[str, Hashable]] = set()
 
 
-def gather(what: str, readings: Mapping[K, Callable[[], T]], seconds: float) -> dict[K, T | Gap]:
+def gather(
+    what: str, readings: Mapping[K, Callable[[], T]], seconds: float, head_start_s: float = 0.005
+) -> dict[K, T | Gap]:
+    """Each gets a head start on the next, as dozens at once would mostly fight for the GIL."""
     late = Gap(what, f"no answer within {seconds:g} s")
     results: dict[K, T | Gap] = dict.fromkeys(readings, late)
 
@@ -37,13 +38,15 @@ def gather(what: str, readings: Mapping[K, Callable[[], T]], seconds: float) -> 
         finally:
             _running.discard((what, key))
 
-    threads = []
+    threads, patience_s = [], seconds / 4
     for key in readings:
         if (what, key) not in _running:
             _running.add((what, key))
             threads.append(threading.Thread(target=take, args=(key,), daemon=True))
             threads[-1].start()
-            threads[-1].join(min(_HEAD_START_S, seconds / 4 / len(readings)))
+            threads[-1].join(min(head_start_s, patience_s))
+            if threads[-1].is_alive():
+                patience_s = max(0, patience_s - head_start_s)
     deadline = time.monotonic() + seconds
     for thread in threads:
         thread.join(max(0, deadline - time.monotonic()))

@@ -1,9 +1,8 @@
-"""A process's descriptors, mappings and mounts, read without touching the files themselves,
-whose file system may be the thing that hangs."""
+"""A process's descriptors and mounts, read without touching the files themselves, whose file
+system may be the thing that hangs."""
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from hangwatch.capture import proc
 
 _MAX_DESCRIPTORS = 4096
-_NOT_DATA = ("/dev/", "/proc/", "/sys/", "/memfd:")
+NOT_DATA = ("/dev/", "/proc/", "/sys/", "/memfd:")
 _MOUNT_NAMES = {"nfs": "NFS", "nfs4": "NFS", "lustre": "Lustre", "gpfs": "GPFS", "cifs": "SMB"}
 
 
@@ -30,7 +29,7 @@ class Descriptor(NamedTuple):
     def is_data_file(self) -> bool:
         """Not a device, and not a log that is appended to or that takes the standard streams."""
         is_log = self.number <= 2 or self.flags & os.O_APPEND
-        return self.target.startswith("/") and not self.target.startswith(_NOT_DATA) and not is_log
+        return self.target.startswith("/") and not self.target.startswith(NOT_DATA) and not is_log
 
     @property
     def end(self) -> str | None:
@@ -39,22 +38,6 @@ class Descriptor(NamedTuple):
         if "\nlock:" in self.info:  # Also true of a child that inherited the descriptor.
             return f"lock:{self.target}"
         return self.target if self.target.startswith("socket:") else None
-
-
-class Mapping(NamedTuple):
-    start: int
-    stop: int
-    inode: str
-    path: str
-
-    @property
-    def semaphore(self) -> str | None:
-        # Under spawn, each process has the semaphore at another address and by another name.
-        return f"sem:{self.inode}" if self.path.startswith("/dev/shm/sem.") else None
-
-    @property
-    def is_data(self) -> bool:
-        return not self.path.startswith(_NOT_DATA) and not re.search(r"\.so\b|/bin/", self.path)
 
 
 def descriptors(pid: int) -> dict[int, Descriptor]:
@@ -72,24 +55,6 @@ def being_written(pid: int) -> tuple[str, ...]:
     return tuple(
         sorted({d.target for d in descriptors(pid).values() if d.writes and d.is_data_file})
     )
-
-
-def parse_mappings(text: str) -> list[Mapping]:
-    rows = re.findall(r"^(\w+)-(\w+) \S+ \S+ (\S+ \d+) +(/.*)$", text, re.MULTILINE)
-    return list(_as_mappings(tuple(rows)))
-
-
-@functools.lru_cache(maxsize=8)  # A rank's forked workers all have the same.
-def _as_mappings(rows: tuple[tuple[str, str, str, str], ...]) -> list[Mapping]:
-    return [Mapping(int(a, 16), int(b, 16), inode, path) for a, b, inode, path in rows]
-
-
-def mappings(pid: int) -> list[Mapping]:
-    return parse_mappings(proc.read(f"/proc/{pid}/maps"))
-
-
-def mapping_at(maps: list[Mapping], address: int) -> Mapping | None:
-    return next((mapping for mapping in maps if mapping.start <= address < mapping.stop), None)
 
 
 class Mount(NamedTuple):

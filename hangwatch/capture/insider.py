@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from hangwatch.capture import files
+from hangwatch.capture.maps import Maps
 from hangwatch.capture.pulses import Pulse
 from hangwatch.capture.pyspy import make_frame
 from hangwatch.model.codec import decode
@@ -25,10 +25,10 @@ class Answer(NamedTuple):
     exiting: bool
 
 
-def ask(pulse: Pulse, paths: dict[str, Any] | None, maps: list[files.Mapping]) -> Answer:
+def ask(pulse: Pulse, paths: dict[str, Any] | None, maps: Maps) -> Answer:
     data = pulse.ask({"paths": paths}, SECONDS)
     # A process knows a semaphore by its address; the mapped file names it alike in all of them.
-    semaphores = {f"sem@{m.start:x}": m.semaphore for m in maps if m.semaphore}
+    semaphores = {f"sem@{address:x}": name for address, name in maps.semaphores.items()}
 
     def common(keys: list[str]) -> tuple[str, ...]:
         return tuple(semaphores.get(key, key) for key in keys)

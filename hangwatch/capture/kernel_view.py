@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from hangwatch.capture import proc
 from hangwatch.capture.calls import CallReader
-from hangwatch.capture.files import Descriptor, Mapping
+from hangwatch.capture.files import Descriptor
+from hangwatch.capture.maps import Maps
 from hangwatch.capture.sockets import Socket
 from hangwatch.model.snapshot import Call
 
@@ -34,7 +35,7 @@ class Task(NamedTuple):
 class KernelView(NamedTuple):
     tasks: dict[int, Task]
     descriptors: dict[int, Descriptor]
-    maps: list[Mapping]
+    maps: Maps
 
 
 def read(pid: int, sockets: dict[str, Socket], skipped_tid: int = 0) -> KernelView:

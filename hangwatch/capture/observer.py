@@ -11,6 +11,7 @@ from hangwatch.capture import deadline, insider, kernel_view, paging, proc, pysp
 from hangwatch.capture.activity import Activity, Pace
 from hangwatch.capture.gpu import Gpus
 from hangwatch.capture.kernel_view import KernelView
+from hangwatch.capture.maps import Maps
 from hangwatch.capture.pulses import Pulse
 from hangwatch.capture.source import Sources
 from hangwatch.capture.tree import Member, Tree
@@ -23,7 +24,7 @@ _KERNEL_S = 2.0
 @dataclass
 class _Readings:
     member: Member
-    view: KernelView = field(default_factory=lambda: KernelView({}, {}, []))
+    view: KernelView = field(default_factory=lambda: KernelView({}, {}, Maps()))
     answer: insider.Answer | None = None
     resolved: bool = False
     spied: list[pyspy.SpiedThread] = field(default_factory=list)
@@ -57,7 +58,8 @@ class Observer:
         self._tree.scan()
         everyone = {member.pid: _Readings(member) for member in self._tree}
         open_sockets = sockets.read()
-        self._each(everyone, "/proc", lambda r: self._read_kernel(r, open_sockets, now), _KERNEL_S)
+        read_kernel = functools.partial(self._read_kernel, known=open_sockets, now=now)
+        self._each(everyone, "/proc", read_kernel, _KERNEL_S, head_start_s=0.05)
         stacks_s = insider.SECONDS + 2 * pyspy.SECONDS
         self._each(everyone, "stacks", lambda r: self._read_stacks(r, thorough), stacks_s)
         self._load_sources(everyone)
@@ -78,10 +80,14 @@ class Observer:
 
     @staticmethod
     def _each(
-        everyone: dict[int, _Readings], what: str, step: Callable[[_Readings], None], seconds: float
+        everyone: dict[int, _Readings],
+        what: str,
+        step: Callable[[_Readings], None],
+        seconds: float,
+        **pacing: float,
     ) -> None:
         steps = {pid: functools.partial(step, readings) for pid, readings in everyone.items()}
-        for pid, gap in deadline.gather(what, steps, seconds).items():
+        for pid, gap in deadline.gather(what, steps, seconds, **pacing).items():
             if gap is not None:
                 everyone[pid].gaps.append(gap)
 
@@ -100,7 +106,7 @@ class Observer:
         member = into.member
         if member.pulse and member.stat.state not in "Tt":
             try:
-                into.answer = insider.ask(member.pulse, None, [])
+                into.answer = insider.ask(member.pulse, None, Maps())
             except OSError:
                 into.gaps.append(Gap("the watchdog", "no answer; native code may hold the GIL"))
         says_all = into.answer and all(thread.tid for thread in into.answer.threads)
@@ -164,7 +170,7 @@ class Observer:
             native_idle_s=min(native, default=None),
             native_threads=len(native),
             ends=tuple(sorted({d.end for d in view.descriptors.values() if d.end})),
-            semaphores=tuple(sorted({m.semaphore for m in view.maps if m.semaphore})),
+            semaphores=tuple(sorted(set(view.maps.semaphores.values()))),
             gpu_percent=gpu,
             paging=readings.paging,
             gaps=tuple(readings.gaps),

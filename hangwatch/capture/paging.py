@@ -7,6 +7,7 @@ import os
 from typing import NamedTuple
 
 from hangwatch.capture import files, proc
+from hangwatch.capture.maps import Maps
 from hangwatch.model.snapshot import Paging
 
 _WORTH_NAMING_BYTES = 1 << 20
@@ -47,7 +48,7 @@ def between(before: Reading, after: Reading) -> Paging | None:
 
 def _data_files(pid: int) -> dict[str, int]:
     sizes: dict[str, int] = {}
-    for mapping in files.mappings(pid):
+    for mapping in Maps.read(pid):
         if mapping.is_data:
             sizes[mapping.path] = sizes.get(mapping.path, 0) + mapping.stop - mapping.start
     for descriptor in files.descriptors(pid).values():
