@@ -19,7 +19,8 @@ from hangwatch.model.evidence import Holder, Memory, MemorySample, Usage
 from hangwatch.model.frame import blamed_frame
 from hangwatch.model.snapshot import Gap
 
-_CALM_TICK_S, _ALERT_TICK_S = 0.25, 0.05
+_ALERT_TICK_S, _CALM_TICK_S, _ROOMY_TICK_S = 0.05, 0.25, 1.0
+_FASTEST_FILL = 16 << 30  # bytes a second; with room for a second of that, ticks are rarest
 _CALM_SAMPLE_S = 3.0
 _NOTABLE_SHARE = 0.01  # of the limit
 _NEAR_SHARE = 0.75
@@ -60,7 +61,9 @@ class MemoryWatch:
         while not self._stopped.is_set():
             with contextlib.suppress(OSError, MemoryError):
                 self.tick()
-            self._stopped.wait(_ALERT_TICK_S if self.in_danger else _CALM_TICK_S)
+            room_s = (self.limit.size - self._last.used) / _FASTEST_FILL if self._last else 0
+            calm_s = min(max(_CALM_TICK_S, room_s), _ROOMY_TICK_S)
+            self._stopped.wait(_ALERT_TICK_S if self.in_danger else calm_s)
 
     def tick(self) -> None:
         now, members, last = self._now(), list(self._tree), self._last
@@ -75,8 +78,7 @@ class MemoryWatch:
         notable = abs(grown) >= _NOTABLE_SHARE * size or (
             last is not None and abs(dev_shm - last.dev_shm) > 0.05 * self._dev_shm_size
         )
-        # A sample reads every process, so a large job's come less often.
-        if last and not notable and seconds < _CALM_SAMPLE_S * min(3, max(1, len(members) / 24)):
+        if last and not notable and seconds < _CALM_SAMPLE_S * self._tree.slowing:
             self.in_danger = self.in_danger and seconds < 1
             return
         runs_out_soon = grown > 0 and (size - used) * seconds < _SOON_S * grown

@@ -18,6 +18,7 @@ from hangwatch.capture.pulses import Pulse
 
 # PIDFD_GET_INFO: from Linux 6.15 a pidfd keeps the exit status after the parent has reaped it.
 _GET_INFO, _INFO_BYTES, _INFO_EXIT = 0xC040FF0B, 64, 8
+_SMALL, _MOST_SLOWING = 24, 3.0
 
 
 class Role(NamedTuple):
@@ -133,6 +134,11 @@ class Tree:
 
     def __iter__(self) -> Iterator[Member]:
         return iter(list(self.members.values()))
+
+    @property
+    def slowing(self) -> float:
+        """How many times less often to read a large job, to keep the cost of watching it down."""
+        return min(max(1.0, len(self.members) / _SMALL), _MOST_SLOWING)
 
     def scan(self, *, afresh: bool = False) -> None:
         """Refresh the members and find new ones. `afresh` also rereads known strangers."""

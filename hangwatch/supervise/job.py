@@ -30,8 +30,6 @@ _SCAN_S = 1.0
 _REFRESH_S = 5.0
 _BATCH_S = 0.05  # A job that forks without pause has its new pulses taken in batches.
 _JUST_MOVED_S, _JUST_POLLED_S = 0.2, 0.02
-_SMALL_TREE = 24  # A larger one is scanned less often, by up to _MOST_SLOWING.
-_MOST_SLOWING = 3.0
 _ROLE_CELLS = slice(wire.RANK, wire.WORKER + 1)
 _INFERENCE_BUDGET = 0.05  # of a core
 
@@ -90,7 +88,7 @@ class Job:
         if just_polled and not scan and self.stall.stepped_at == self._polled_at:
             return now  # It has just been seen to step.
         self._polled_at, changed = now, self._take_pulses(now)
-        slowing = min(max(1.0, len(self.tree.members) / _SMALL_TREE), _MOST_SLOWING)
+        slowing = self.tree.slowing
         if scan or now - self._scanned_at >= _SCAN_S * slowing:
             everything = scan or now - self._refreshed_at >= _REFRESH_S * slowing
             for member in self.tree:

@@ -79,7 +79,7 @@ class Supervisor:
 
     def _tick(self) -> Outcome | None:
         host, job, endings = self._host, self._job, self._endings
-        endings.wait(0.05 if job.memory.in_danger else _TICK_S)
+        endings.wait(0.05 if job.memory.in_danger else _TICK_S * min(2, job.tree.slowing))
         now = job.poll()
         if host.is_detached:
             return Outcome(has_verdict=self._stalls.reported)
