@@ -248,7 +248,8 @@ def with_native_frames(snapshot: Snapshot, pid: int, tid: int) -> Snapshot:
             t.state in "DTt" or (t.call and t.call.name == "open") for t in process.threads
         ):
             return process
-        found = deadline.attempt("native frames", lambda: pyspy.native_frames(pid, tid), 5)
+        read = functools.partial(pyspy.native_frames, pid, tid)
+        found = deadline.attempt("native frames", read, pyspy.NATIVE_SECONDS + 1)
         if isinstance(found, Gap):
             return replace(process, gaps=(*process.gaps, found))
         threads = (replace(t, native=found) if t.tid == tid else t for t in process.threads)

@@ -18,6 +18,7 @@ from hangwatch.model.frame import Frame
 from hangwatch.model.snapshot import Gap
 
 SECONDS = 2.0
+NATIVE_SECONDS = 10.0  # It first reads the symbols of torch's libraries, hundreds of MB.
 _MAX_OUTPUT_BYTES = 32 << 20
 _NONSENSE = "py-spy printed something other than stacks"
 _MISSHAPEN = (TypeError, LookupError, ValueError, AttributeError, OverflowError)
@@ -58,7 +59,7 @@ def dump(pid: int, *, with_numbers: bool = False) -> list[SpiedThread] | Gap:
 
 def native_frames(pid: int, tid: int) -> tuple[str, ...] | Gap:
     """The native frames above a thread's Python frames. This pauses the process for a moment."""
-    data = _run(pid, "--native", seconds=2 * SECONDS)
+    data = _run(pid, "--native", seconds=NATIVE_SECONDS)
     if isinstance(data, Gap):
         return Gap("native frames", data.reason, data.remedy)
     names = []
