@@ -113,9 +113,9 @@ def test_an_exception_after_a_long_wait_is_no_verdict(sandbox):
 
 def test_collectives_that_complete_are_progress(sandbox):
     body = """
-        for _ in range(25):
+        for _ in range(40):
             time.sleep(0.3)
             dist.all_reduce(x)
     """
-    job, _ = run(sandbox, body, "--timeout=3", "--busy-timeout=5")
+    job, _ = run(sandbox, body, "--timeout=3", "--busy-timeout=9")
     assert (job.wait(), job.report()["verdict"]) == (0, None)

@@ -190,3 +190,10 @@ def test_a_job_that_is_stalled_when_terminated_still_gets_its_report(sandbox):
     os.kill(job.pid, signal.SIGTERM)
     assert job.wait() == 143
     assert job.verdict()["kind"] == "lock-deadlock"
+
+
+@pytest.mark.parametrize(("epilogue", "status"), [("sleep 5", 0), ("sleep 600", 124)])
+def test_a_launcher_gets_a_while_to_finish_after_its_trainers(sandbox, epilogue, status):
+    source = "import hangwatch, time\nhangwatch.beat()\ntime.sleep(0.5)"
+    command = ("sh", "-c", f"python train.py; {epilogue}; true")
+    assert sandbox.run(source, "--timeout=1", "--grace=1", command=command).wait() == status

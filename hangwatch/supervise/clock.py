@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import deque
@@ -51,6 +52,7 @@ class StallClock:
         self.trainers: dict[int, Trainer] = {}
         self.moved_at = 0.0  # the last progress of any kind, or the end of time that does not count
         self.stepped_at: float | None = None
+        self.retired_at = -math.inf  # when a trainer last ended
         self.longest_pause_s = 0.0
         self.longest_gap_s = 0.0  # the same, but for start-up
         self.steps = 0  # of the trainer that has most
@@ -71,9 +73,9 @@ class StallClock:
             self.progress(now)
             self.stepped_at = now
 
-    def retire(self, pid: int) -> None:
+    def retire(self, pid: int, now: float) -> None:
         if pid in self.trainers:
-            self.trainers[pid].ended = True
+            self.trainers[pid].ended, self.retired_at = True, now
             ended = [pid for pid, trainer in self.trainers.items() if trainer.ended]
             for old in ended[:-_MAX_ENDED_TRAINERS]:
                 del self.trainers[old]

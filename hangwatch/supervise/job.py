@@ -168,7 +168,7 @@ class Job:
         if member.pid == self.root and self.status is None:
             status = member.exit_status()
             self.status = None if status is None else wire.shell_status(status)
-        self.stall.retire(member.pid)
+        self.stall.retire(member.pid, now)
         self._counts.pop(member.pid, None)
         self._saves[0] = self._saves.get(0, 0) + self._saves.pop(member.pid, 0)
         member.close()

@@ -163,11 +163,20 @@ class Stalls:
             own = replace(own, snapshot=with_native_frames(own.snapshot, *root[1:]))
             evidence = (own, *finding.evidence[1:])
             finding = Finding(evidence, find_hang(evidence) or finding.hang, finding.ruling)
-        self._job.infer_steps(at_once=True)
-        self._job.poll()
-        return (
-            finding if self._since == (self._job.stall.moved_at, self._job.clock.freezes) else None
-        )
+        job = self._job
+        job.infer_steps(at_once=True)
+        job.poll()
+        if self._since != (job.stall.moved_at, job.clock.freezes):
+            return None
+        return None if self._has_just_finished() and not finding.hang.proven else finding
+
+    def _has_just_finished(self) -> bool:
+        """The trainers are done, and a limit should not strike their launcher on its way out."""
+        stall, own = self._job.stall, self._job.evidence()
+        since = own.at - _JUST_S
+        failed = any((d.code or d.signal) and d.stepped and d.at >= since for d in own.deaths)
+        all_ended = all(trainer.ended for trainer in stall.trainers.values())
+        return all_ended and stall.retired_at >= since and not failed
 
     def _check_straggler(self, policy: Policy, slowest_s: float) -> None:
         """While any trainer still steps, a stuck one is only a warning."""
