@@ -52,6 +52,30 @@ def test_it_only_reports_and_ctrl_c_leaves_the_job_as_it_was(sandbox):
     assert watcher.verdict()["culprit"]["line"] in marked_lines(DEADLOCK)
 
 
+@pytest.mark.parametrize(
+    ("source", "impression"),
+    [
+        (DEADLOCK, "no step seen yet; it looks as if the main process waits for lock `lock`"),
+        (
+            "import time, torch\nfor _ in range(9999):\n    print('ready')\n    time.sleep(0.1)",
+            "it is making progress",
+        ),
+    ],
+    ids=["stuck", "healthy"],
+)
+@pytest.mark.torch
+def test_with_no_option_it_soon_says_what_it_sees(sandbox, source, impression):
+    sandbox.write(source)
+    job = sandbox.start("python", "train.py")
+    job.wait_for("ready")
+    watcher = sandbox.start(HANGWATCH, "attach", job.pid)
+    watcher.wait_for(impression)
+    watcher.press_ctrl_c()
+    assert watcher.wait() == 0
+    assert watcher.output.count(impression) == 1
+    assert source != DEADLOCK or "progress" not in watcher.output
+
+
 def test_it_exits_0_when_the_job_ends_well(sandbox):
     job = sandbox.start("sh", "-c", "until [ -e done ]; do sleep 0.1; done")
     watcher = sandbox.start(HANGWATCH, "attach", job.pid)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from hangwatch.capture import proc, pyspy
 from hangwatch.model import words
@@ -14,7 +15,10 @@ from hangwatch.supervise.attached import Attached, find_job
 from hangwatch.supervise.identity import identify, open_folder
 from hangwatch.supervise.job import Job
 from hangwatch.supervise.setup import Setup
+from hangwatch.supervise.stalls import Finding
 from hangwatch.supervise.supervisor import Supervisor
+
+_IMPRESSION_S = 2.0
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -40,12 +44,12 @@ def main(arguments: argparse.Namespace) -> int:
     supervisor = Supervisor(host)
     job.infer_steps()
     job.poll(scan=True)
+    say = functools.partial(supervisor.outlet.console.say, own_line=False)
     for sentence in _introduce(job, supervisor.policy):
-        supervisor.outlet.console.say(sentence, own_line=False)
-    outcome = supervisor.run()
+        say(sentence)
+    outcome = supervisor.run(_FirstImpression(job, say).update)
     if not outcome.has_verdict:
-        ending = "detached; the job goes on" if host.is_detached else "the job has ended"
-        supervisor.outlet.console.say(ending, own_line=False)
+        say("detached; the job goes on" if host.is_detached else "the job has ended")
         supervisor.outlet.console.flush()
         return 0
     return EXIT_STALLED if outcome.status == EXIT_STALLED else 1
@@ -67,3 +71,23 @@ def _introduce(job: Job, policy: Policy) -> Iterator[str]:
     if isinstance(gap := probe and pyspy.dump(probe), Gap) and gap.remedy:
         yield f"warning: cannot read the job's stacks: {gap.reason}; verdicts will lack lines"
         yield f"help: {gap.remedy}"
+
+
+class _FirstImpression:
+    """What the first seconds show. From outside, a verdict may take until a timeout."""
+
+    def __init__(self, job: Job, say: Callable[[str], None]) -> None:
+        self._job, self._say, self._began = job, say, job.clock.now()
+        self._said_progress = self._said_stall = False
+
+    def update(self, finding: Finding | None) -> None:
+        if self._said_progress:
+            return
+        snapshot = finding.evidence[0].snapshot if finding else None
+        if (self._job.stall.stepped_at or 0) > self._began + _IMPRESSION_S:
+            self._said_progress = True
+            self._say("it is making progress")
+        elif finding and snapshot and snapshot.watched_s >= _IMPRESSION_S and not self._said_stall:
+            self._said_stall = True
+            self._say(f"no step seen yet; it looks as if {finding.hang.verdict.located}")
+            self._say(f"`hangwatch dump {self._job.root}` shows the waits and stacks now")

@@ -79,10 +79,7 @@ def _conclude(evidence: list[Evidence]) -> Report:
         return build_report(evidence, None, outcome="the job has ended")
     verdict = hang.verdict
     if hang.idle_s < _WATCH_S / 2 and not hang.closed:
-        place = (
-            f", at {verdict.culprit.file}:{verdict.culprit.line}" if verdict.culprit.file else ""
-        )
-        outcome = f"making progress, or looping: {verdict.summary}{place}"
+        outcome = f"making progress, or looping: {verdict.located}"
         return build_report(evidence, None, outcome=outcome)
     outcome = f"it is left as it was; this was one look of {words.duration(_WATCH_S)}"
     return build_report(evidence, replace(verdict, stalled_s=None), hang, outcome)

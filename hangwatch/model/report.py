@@ -51,6 +51,12 @@ class Verdict:
     excerpt_from: int = 0
     partial: bool = False  # some nodes could not be seen
 
+    @property
+    def located(self) -> str:
+        """The summary, with the culprit's line."""
+        culprit = self.culprit
+        return self.summary + (f", at {culprit.file}:{culprit.line}" if culprit.file else "")
+
 
 @dataclass(frozen=True, slots=True)
 class StackLine:

@@ -239,6 +239,4 @@ def _has_just_lost_a_rank(evidence: Evidence) -> bool:
 
 
 def _as_notice(verdict: Verdict, lead_in: str) -> Notice:
-    culprit = verdict.culprit
-    place = f", at {culprit.file}:{culprit.line}" if culprit.file else ""
-    return Notice(verdict.kind, f"{lead_in}: {verdict.summary}{place}", verdict.help)
+    return Notice(verdict.kind, f"{lead_in}: {verdict.located}", verdict.help)

@@ -60,11 +60,11 @@ class Supervisor:
     def policy(self) -> Policy:
         return self._endings.policy
 
-    def run(self) -> Outcome:
+    def run(self, after_tick: Callable[[Finding | None], None] = lambda _: None) -> Outcome:
+        """`after_tick` gets the latest look at a stall, if there is one."""
         self._job.memory.start()
-        outcome = None
-        while outcome is None:
-            outcome = self._tick()
+        while (outcome := self._tick()) is None:
+            after_tick(self._stalls.latest)
         self._job.memory.stop()
         now = self._job.poll(scan=True)
         if self.outlet.keeps_folder or self._setup.identity.peers_expected > 1:
