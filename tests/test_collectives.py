@@ -111,6 +111,22 @@ def test_an_exception_after_a_long_wait_is_no_verdict(sandbox):
     assert (job.wait(), job.report()["verdict"]) == (1, None)
 
 
+def test_a_sleeping_thread_that_will_join_spoils_the_proof_of_a_cycle(sandbox):
+    body = """
+        side = dist.new_group([0, 1])
+        def join_late():
+            time.sleep(13)
+            dist.all_reduce(x, group=side)
+        if rank == 0:
+            threading.Thread(target=join_late).start()
+        else:
+            dist.all_reduce(x, group=side)
+        dist.barrier()
+    """
+    job, _ = run(sandbox, body)
+    assert (job.wait(), job.report()["verdict"]) == (0, None)
+
+
 def test_collectives_that_complete_are_progress(sandbox):
     body = """
         for _ in range(40):

@@ -39,6 +39,18 @@ PROVABLE = {
         transfer(1, 0)
         """,
     ),
+    "a lock taken twice, beside a busy pool and a signal that only the stuck thread could send": (
+        "lock-deadlock",
+        "already holds",
+        """
+        background(chatter)
+        pool, lock = cf.ProcessPoolExecutor(1, mp), threading.Lock()
+        pool.submit(time.sleep, 600)
+        with lock:
+            with lock:  # culprit
+                os.kill(os.getpid(), signal.SIGTERM)
+        """,
+    ),
     "an RLock whose thread ended": (
         "lock-deadlock",
         "never released",
@@ -416,8 +428,9 @@ PATIENT = {
         def trial():
             hangwatch.beat()
             lock = threading.Lock()
-            with lock, lock:
-                pass
+            with lock:
+                with lock:
+                    pass
         child = mp.Process(target=trial)
         child.start(); child.join(13); child.kill()
     """,
@@ -425,18 +438,55 @@ PATIENT = {
         signal.signal(signal.SIGALRM, lambda *_: sys.exit())
         signal.alarm(13)
         lock = threading.Lock()
-        with lock, lock:
-            pass
+        with lock:
+            with lock:
+                pass
     """,
     "a timer that kills a deadlocked child": """
         def stuck():
             lock = threading.Lock()
-            with lock, lock:
-                pass
+            with lock:
+                with lock:
+                    pass
         child = mp.Process(target=stuck)
         child.start()
         threading.Timer(13, child.kill).start()
         child.join()
+    """,
+    "a timer that kills a deadlocked child by its pid": """
+        def stuck():
+            lock = threading.Lock()
+            with lock:
+                with lock:
+                    pass
+        child = mp.Process(target=stuck)
+        child.start()
+        threading.Timer(13, os.kill, (child.pid, signal.SIGKILL)).start()
+        child.join()
+    """,
+    "a thread that interrupts a deadlock": """
+        def give_up():
+            time.sleep(13)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR2)
+        signal.signal(signal.SIGUSR2, lambda *_: sys.exit())
+        background(give_up)
+        lock = threading.Lock()
+        with lock:
+            with lock:
+                pass
+    """,
+    "a semaphore that the callback of a pool's task releases": """
+        slots = threading.Semaphore(1)
+        with cf.ProcessPoolExecutor(1, mp) as pool:
+            for seconds in (13, 0):
+                slots.acquire()
+                pool.submit(time.sleep, seconds).add_done_callback(lambda _: slots.release())
+    """,
+    "a held lock that the callback of a pool's task releases": """
+        gate = threading.Lock()
+        with cf.ProcessPoolExecutor(1, mp) as pool, gate:
+            pool.submit(time.sleep, 13).add_done_callback(lambda _: gate.release())
+            gate.acquire()
     """,
     "a pipe that a signal wakes": """
         reading, writing = os.pipe2(0)

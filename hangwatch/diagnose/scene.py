@@ -37,6 +37,7 @@ _SERVANTS = {
     ("concurrent.futures.process", "run"),
     ("tqdm._monitor", "run"),
 }
+_RUN_TASKS = ("worker", "_process_worker")
 _MAIN = "the main process"
 
 
@@ -132,6 +133,8 @@ class Actor:
     def is_servant(self) -> bool:
         if self.calls("write") or self.process.state in "Tt":
             return False
+        if self.frames and self.frames[0].function in _RUN_TASKS and "get(" not in self.top_line:
+            return False  # Its task is a native function, which has no frame.
         for frame in self.frames:
             if (frame.module, frame.function) in _SERVANTS:
                 return True

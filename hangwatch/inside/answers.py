@@ -106,7 +106,7 @@ class _Inspector:
         if time.monotonic() < self._reach_until:
             found = reach.from_stack(stack, variables)
             result.update(reaches=found.keys, reach_complete=found.complete)
-            result["releases"] = found.releases
+            result.update(dict.fromkeys(found.abilities, True))
         return result
 
     @staticmethod

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import collections
 import gc
+import re
 import sys
 import threading
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hangwatch.inside import frames, objects
@@ -21,12 +22,16 @@ _MAX_KEYS = 400
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _ATOMS = frozenset(map(id, (str, bytes, int, float, bool, type(None), types.CodeType)))
 _BOOTSTRAP = ("_bootstrap", "_bootstrap_inner")
+_KILLS = {"kill", "killpg"}  # of the os module; as methods they act on an object that is known
+_INTERRUPTS = {"pthread_kill", "raise_signal", "interrupt_main", "PyThreadState_SetAsyncExc"}
+_DISTRIBUTED = {"dist", "distributed"}
+_COLLECTIVE = re.compile(r"all_|broadcast|reduce|gather|scatter|barrier|i?send|i?recv")
 
 
 class Reach(NamedTuple):
     keys: list[str]
     complete: bool
-    releases: bool  # its code calls release() on something
+    abilities: set[str]  # of its code, by their names in model.snapshot.Thread
 
 
 def from_stack(stack: Sequence[types.FrameType], variables: Sequence[dict[str, Any]]) -> Reach:
@@ -50,7 +55,8 @@ class _Search:
     def __init__(self) -> None:
         self._queue: collections.deque[Any] = collections.deque()
         self._seen: dict[int, object] = {}
-        self._complete, self._releases = True, False
+        self._complete = True
+        self._abilities: set[str] = set()
 
     def add(self, values: Iterable[object]) -> None:
         for value in values:
@@ -59,8 +65,7 @@ class _Search:
                 self._queue.append(value)
 
     def add_code(self, code: types.CodeType, module: dict[str, Any]) -> None:
-        if "release" in code.co_names and not frames.is_stdlib(code.co_filename):
-            self._releases = True
+        self._abilities.update(_abilities_of_code(code))
         named = [module[name] for name in code.co_names if name in module]
         self.add(named)
         for other in named:
@@ -80,13 +85,15 @@ class _Search:
             if facts:
                 keys.add(facts["key"])
             self._expand(value)
-        return Reach(sorted(keys), self._complete and not self._queue, self._releases)
+        return Reach(sorted(keys), self._complete and not self._queue, self._abilities)
 
     def _expand(self, value: Any) -> None:
         kind = type(value)
         container: Any = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
         if issubclass(kind, (types.ModuleType, types.FrameType, types.TracebackType)):
             return
+        if ability := _ability_of_callable(value):
+            self._abilities.add(ability)
         if kind is types.FunctionType:
             self.add([value.__closure__, value.__defaults__])
             if not frames.is_library(value.__code__.co_filename):
@@ -97,11 +104,33 @@ class _Search:
         elif container and container.__len__(value) > _MAX_CONTAINER:
             self._complete = False
         else:
-            if kind is types.BuiltinMethodType and value.__name__ == "release":
-                self._releases = True
-            if kind is types.MethodType and value.__func__ is threading.Semaphore.release:
-                self._releases = True
             self.add([kind, *gc.get_referents(value)])
+
+
+def _abilities_of_code(code: types.CodeType) -> Iterator[str]:
+    names = set(code.co_names)
+    if "release" in names and not frames.is_stdlib(code.co_filename):
+        yield "releases"
+    # Of libraries, some always could: wandb's thread interrupts a run that is told to stop.
+    if not frames.is_library(code.co_filename):
+        if names & _INTERRUPTS or ("os" in names and names & _KILLS):
+            yield "signals"
+        if names & _DISTRIBUTED and any(map(_COLLECTIVE.match, names)):
+            yield "communicates"
+
+
+def _ability_of_callable(value: Any) -> str | None:
+    """For one that was handed over, as in Timer(60, lock.release)."""
+    kind = type(value)
+    if kind is types.BuiltinFunctionType:
+        if type(value.__self__) is types.ModuleType and value.__name__ in _KILLS | _INTERRUPTS:
+            return "signals"
+        return "releases" if value.__name__ == "release" else None
+    if kind is types.MethodType and value.__func__ is threading.Semaphore.release:
+        return "releases"
+    if kind is types.FunctionType and value.__module__ == "torch.distributed.distributed_c10d":
+        return "communicates" if _COLLECTIVE.match(value.__name__) else None
+    return None
 
 
 def _is_own_module(module: types.ModuleType | None) -> bool:

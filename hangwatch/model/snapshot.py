@@ -86,7 +86,9 @@ class Thread:
     refs: tuple[Ref, ...] = ()
     reaches: tuple[str, ...] | None = None  # keys of the objects that it could touch
     reach_complete: bool = False
-    releases: bool = False
+    releases: bool = False  # its code calls release()
+    signals: bool = False  # its code can send a signal
+    communicates: bool = False  # its code can call a collective
     loop: int | None = None  # for an asyncio task, the thread of its loop
     awaits: tuple[int, ...] = ()  # asyncio tasks
     idle_s: float = 0.0  # since it last computed or moved data

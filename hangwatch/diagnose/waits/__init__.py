@@ -13,6 +13,7 @@ from hangwatch.diagnose.waits import (
     loader,
     locks,
     managers,
+    parties,
     queues,
     rendezvous,
     rest,
@@ -57,5 +58,5 @@ def wait_of(node: Actor | Party) -> Wait:
         return replace(wait, timed=True)
     if not node.source_is_current:
         return replace(wait, sure=False)
-    killers = [] if wait.needs_all else joins.could_end_child(node)
+    killers = [] if wait.needs_all else [*joins.could_end_child(node), *parties.signallers(node)]
     return replace(wait, rescuers=(*wait.rescuers, *killers)) if killers else wait

@@ -37,11 +37,12 @@ def account_for(ranks: Iterable[int], asker: Home) -> Absence:
 
 
 def _whole_rank(home: Home) -> Party:
-    """Its training thread has to arrive, though a thread that works might do so in its place."""
+    """Its training thread has to arrive, though another might do so in its place."""
     cache = home.machine.scene.cache
     if home not in cache:
-        working = [one for one in home.actors if one.works and one is not home.lead]
-        cache[home] = Party(home.name, Wait(None, [home.lead], rescuers=working, sure=True))
+        others = (one for one in home.actors if one is not home.lead)
+        able = [one for one in others if one.works or one.thread.communicates]
+        cache[home] = Party(home.name, Wait(None, [home.lead], rescuers=able, sure=True))
     party: Party = cache[home]
     return party
 

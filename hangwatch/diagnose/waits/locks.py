@@ -139,7 +139,9 @@ def _thread_lock(actor: Actor, wanted: _Lock) -> Wait:
     releasers = [other for other in reaching.likely if other.thread.releases]
     if firm := [one for one in (*others, actor) if _holds(one, wanted)]:
         holders = firm if ref and ref.kind == "semaphore" else firm[:1]
-        rescuers = [other for other in releasers if other not in holders]
+        # A pool's own thread may yet run a callback that releases it.
+        callbacks = [o for o in others if o.is_servant and set(keys) & set(o.thread.reaches or ())]
+        rescuers = [other for other in (*releasers, *callbacks) if other not in holders]
         return _held_by(actor, wanted, holders, rescuers, sure=ref is not None)
     everyone = [*reaching.likely, *reaching.possible]
     sure = ref is not None and not by_handler

@@ -14,6 +14,11 @@ FORK_HELP = (
     "a forked child has only the thread that forked. Start it with spawn or forkserver "
     '(for a DataLoader, multiprocessing_context="spawn"), or create {} anew in the child'
 )
+_POOL_LOOPS = {
+    "multiprocessing.pool": ("worker", "_handle_tasks", "_handle_results"),
+    "concurrent.futures.process": ("_process_worker", "run"),
+    "concurrent.futures.thread": ("_worker",),
+}
 
 
 class Parties(NamedTuple):
@@ -48,6 +53,15 @@ def siblings(actor: Actor) -> list[Actor]:
     """The other threads and tasks of its process, less the loop that a task waits in."""
     own = (actor.thread.tid, actor.thread.loop)
     return [other for other in actor.home.actors if other.thread.tid not in own]
+
+
+def signallers(actor: Actor) -> list[Actor]:
+    """Its siblings that could interrupt it, or kill the process that it waits for."""
+    return [other for other in siblings(actor) if other.thread.signals]
+
+
+def serves_pool(actor: Actor) -> bool:
+    return any(frame.function in _POOL_LOOPS.get(frame.module, ()) for frame in actor.frames)
 
 
 def failed_thread(home: Home, keys: Collection[str]) -> PastThread | None:

@@ -35,11 +35,6 @@ _WITHIN_PROCESS = (
     ("threading", ("_wait",), "at a barrier of threads"),
     ("asyncio.locks", ("wait",), "for an event"),
 )
-_POOL_LOOPS = {
-    "multiprocessing.pool": ("worker", "_handle_tasks", "_handle_results"),
-    "concurrent.futures.process": ("_process_worker", "run"),
-    "concurrent.futures.thread": ("_worker",),
-}
 
 
 def within_process(actor: Actor) -> Wait | None:
@@ -134,8 +129,8 @@ def result(actor: Actor) -> Wait | None:
     if pool and pool.members:
         workers = [h for pid in pool.members if (h := home.machine.homes.get(pid))]
     else:
-        workers = [] if running else [h for h in home.descendants() if _serves_pool(h.main)]
-    staff = [one for one in home.actors if _serves_pool(one)] + [h.main for h in workers]
+        workers = [] if running else [h for h in home.descendants() if parties.serves_pool(h.main)]
+    staff = [one for one in home.actors if parties.serves_pool(one)] + [h.main for h in workers]
     if future is not None and not staff:
         return _fed_by_threads(actor, future, "for a future")
     busy = running if len(running) == len(keys) > 0 else [o for o in staff if not o.is_servant]
@@ -162,10 +157,6 @@ def result(actor: Actor) -> Wait | None:
         timed=actor.has_timeout,
         fault=fault,
     )
-
-
-def _serves_pool(actor: Actor) -> bool:
-    return any(frame.function in _POOL_LOOPS.get(frame.module, ()) for frame in actor.frames)
 
 
 def between_processes(actor: Actor) -> Wait | None:

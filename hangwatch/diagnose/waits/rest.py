@@ -66,7 +66,11 @@ def remote(actor: Actor) -> Wait | None:
 def servant(actor: Actor) -> Wait | None:
     if not actor.is_servant:
         return None
-    return Wait("is idle, and waits to be given work", sure=True, spins=actor.has_timeout)
+    # A pool's own threads run the user's callbacks, when a task in one of its processes is done.
+    mains = (home.main for home in actor.home.descendants()) if parties.serves_pool(actor) else ()
+    tasks = [main for main in mains if parties.serves_pool(main) and not main.is_servant]
+    does = "is idle, and waits to be given work"
+    return Wait(does, rescuers=tasks, sure=True, spins=actor.has_timeout)
 
 
 def interpreter_lock(actor: Actor) -> Wait | None:
