@@ -7,8 +7,8 @@ import pytest
 from harness import explanation, marked_lines
 
 PRELUDE = """\
-import asyncio, concurrent.futures as cf, fcntl, logging, multiprocessing, os, queue, signal
-import socket, subprocess, sys, threading, time
+import asyncio, concurrent.futures as cf, ctypes, fcntl, logging, multiprocessing, os, queue
+import signal, socket, subprocess, sys, threading, time, weakref
 import hangwatch
 mp = multiprocessing.get_context("fork")
 def background(target, *args):
@@ -49,6 +49,21 @@ PROVABLE = {
         with lock:
             with lock:  # culprit
                 os.kill(os.getpid(), signal.SIGTERM)
+        """,
+    ),
+    "a lock taken twice, which a chatty thread can reach but never releases": (
+        "lock-deadlock",
+        "already holds",
+        """
+        class Trainer:
+            lock, stop = threading.Lock(), threading.Event()
+            def log(self):
+                while not self.stop.wait(0.5):
+                    print("still here")
+        background(Trainer().log)
+        with Trainer.lock:
+            with Trainer.lock:  # culprit
+                pass
         """,
     ),
     "an RLock whose thread ended": (
@@ -507,6 +522,75 @@ PATIENT = {
         background(lambda: items.put(ours.recv(1)))
         items.get()
     """,
+    "a held lock that a signal handler releases": """
+        gate = threading.Lock()
+        signal.signal(signal.SIGUSR1, lambda *_: gate.release())
+        os.system(f"(sleep 13; kill -USR1 {os.getpid()}) &")
+        with gate:
+            gate.acquire()
+    """,
+    "a queue that the signal handler of a waiting child feeds": """
+        answers, questions = mp.Queue(), mp.Queue()
+        def serve():
+            signal.signal(signal.SIGUSR1, lambda *_: answers.put(1))
+            os.system(f"(sleep 13; kill -USR1 {os.getpid()}) &")
+            questions.get()
+        mp.Process(target=serve, daemon=True).start()
+        answers.get()
+    """,
+    "a child that interrupts its parent's deadlock": """
+        def give_up():
+            time.sleep(13)
+            os.kill(os.getppid(), signal.SIGUSR2)
+        signal.signal(signal.SIGUSR2, lambda *_: sys.exit())
+        mp.Process(target=give_up).start()
+        lock = threading.Lock()
+        with lock:
+            with lock:
+                pass
+    """,
+}
+
+# The main thread and a service's idle thread seem to wait for each other, but a third party will
+# set the event by a way that is hard to see.
+SERVICE = """
+class Service:
+    def __init__(self):
+        self.ready, self.jobs = threading.Event(), queue.Queue()
+        background(self.serve)
+    def serve(self):
+        self.jobs.get()
+def tick_then(action):
+    for _ in range(13):
+        time.sleep(1)
+    action()
+service = Service()
+{}
+service.ready.wait()
+"""
+HIDDEN_SETTERS = {
+    "a weak reference": "background(tick_then, lambda to=weakref.ref(service): to().ready.set())",
+    "a weak proxy": "background(tick_then, lambda to=weakref.proxy(service): to.ready.set())",
+    "an import inside a function": """
+        open("registry.py", "w").close()
+        import registry as _registry
+        _registry.current = service
+        def announce():
+            from registry import current
+            current.ready.set()
+        background(tick_then, announce)
+    """,
+    "a sleeper that calls into a library": """
+        logging.getLogger().addFilter(lambda record: service.ready.set())
+        background(lambda: (time.sleep(13), logging.warning("done")))
+    """,
+    "a native thread": """
+        libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
+        callback = ctypes.CFUNCTYPE(None)(service.ready.set)
+        on_a_thread = (ctypes.c_long * 8)(0, 2 << 32, ctypes.cast(callback, ctypes.c_void_p).value)
+        assert libc.timer_create(time.CLOCK_MONOTONIC, on_a_thread, ctypes.byref(timer)) == 0
+        assert libc.timer_settime(timer, 0, (ctypes.c_long * 4)(0, 0, 13, 0), None) == 0
+    """,
 }
 
 
@@ -544,6 +628,17 @@ def test_work_is_no_stall(sandbox, name):
 def test_a_wait_that_can_end_is_no_proof(sandbox, name):
     job = sandbox.run(PRELUDE + textwrap.dedent(PATIENT[name]))
     assert (job.wait(), job.output) == (0, "")
+
+
+@pytest.mark.parametrize("name", HIDDEN_SETTERS)
+def test_a_setter_that_is_hard_to_see_spoils_the_proof(sandbox, name):
+    job = sandbox.run(PRELUDE + SERVICE.format(textwrap.dedent(HIDDEN_SETTERS[name])))
+    assert (job.wait(), job.output) == (0, "")
+
+
+def test_with_no_setter_that_wait_is_proven(sandbox):
+    job = sandbox.run(PRELUDE + SERVICE.format("background(chatter)"), "--grace=1")
+    assert (job.wait(), job.verdict()["certainty"]) == (124, "proven")
 
 
 def test_one_stuck_trial_of_a_sweep_is_only_a_warning(sandbox):

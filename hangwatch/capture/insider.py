@@ -20,6 +20,7 @@ class Answer(NamedTuple):
     failures: tuple[PastThread, ...]
     held: tuple[str, ...]
     handlers_reach: tuple[str, ...]
+    handlers_release: bool
     recorder: Recorder | None
     has_alarm: bool
     exiting: bool
@@ -52,6 +53,7 @@ def ask(pulse: Pulse, paths: dict[str, Any] | None, maps: Maps) -> Answer:
         tuple(convert(PastThread, thread) for thread in data["failures"]),
         common(data.get("held", [])),
         common(data.get("handlers_reach", [])),
+        bool(data.get("handlers_release")),
         decode(Recorder, data["recorder"]) if data.get("recorder") else None,
         bool(data.get("has_alarm")),
         bool(data.get("exiting")),

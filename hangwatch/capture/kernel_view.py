@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 from hangwatch.capture import proc
@@ -10,6 +11,9 @@ from hangwatch.capture.files import Descriptor
 from hangwatch.capture.maps import Maps
 from hangwatch.capture.sockets import Socket
 from hangwatch.model.snapshot import Call
+
+# Threads of torch, its backends and allocators, which deliver nothing of their own accord.
+_RUNTIME = re.compile(r"gloo_|pt_(gloo|nccl|tcpstore|autograd)|cuda|NCCL|jemalloc")
 
 
 class Counters(NamedTuple):
@@ -30,6 +34,12 @@ class Task(NamedTuple):
     state: str
     call: Call | None
     counters: Counters
+
+    @property
+    def listens(self) -> bool:
+        """Whether time or the outside world could wake it, unlike a pool's parked thread."""
+        is_parked = self.call is not None and self.call.name == "futex" and not self.call.timed
+        return not is_parked and not _RUNTIME.match(self.name)
 
 
 class KernelView(NamedTuple):

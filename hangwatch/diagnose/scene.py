@@ -154,7 +154,8 @@ class Actor:
         """A side thread that sleeps between small chores, all of whose objects are known."""
         sleeps = self.calls("sleep") or (self.calls("futex") and self.has_timeout)
         is_side = self is not self.home.lead and self is not self.home.main
-        return is_side and sleeps and self.thread.reach_complete and not self.works
+        loops = any(site.loop for site in map(self.site, self.frames) if site)
+        return is_side and sleeps and loops and self.thread.reach_complete and not self.works
 
     @property
     def source_is_current(self) -> bool:

@@ -33,8 +33,9 @@ def answer(paths: Paths | None) -> dict[str, Any]:
         result["held"] = objects.held_process_locks()
         result["exiting"] = getattr(threading, "_SHUTTING_DOWN", False)
         result["has_alarm"] = signal.getitimer(signal.ITIMER_REAL)[0] > 0
-        handlers = map(signal.getsignal, signal.valid_signals())
-        result["handlers_reach"] = reach.from_values(handlers).keys
+        handlers = reach.from_values(map(signal.getsignal, signal.valid_signals()))
+        result["handlers_reach"] = handlers.keys
+        result["handlers_release"] = "releases" in handlers.abilities
         if pulse.cells[wire.JOINED]:
             with contextlib.suppress(Exception):
                 result["recorder"] = collectives.read()

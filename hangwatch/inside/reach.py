@@ -11,6 +11,7 @@ import re
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ _MAX_KEYS = 400
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _ATOMS = frozenset(map(id, (str, bytes, int, float, bool, type(None), types.CodeType)))
 _BOOTSTRAP = ("_bootstrap", "_bootstrap_inner")
+_LOCK_WRAPPERS = ("threading", "multiprocessing.synchronize")
 _KILLS = {"kill", "killpg"}  # of the os module; as methods they act on an object that is known
 _INTERRUPTS = {"pthread_kill", "raise_signal", "interrupt_main", "PyThreadState_SetAsyncExc"}
 _DISTRIBUTED = {"dist", "distributed"}
@@ -66,11 +68,7 @@ class _Search:
 
     def add_code(self, code: types.CodeType, module: dict[str, Any]) -> None:
         self._abilities.update(_abilities_of_code(code))
-        named = [module[name] for name in code.co_names if name in module]
-        self.add(named)
-        for other in named:
-            if type(other) is types.ModuleType and _is_own_module(other):
-                self.add(vars(other).get(name) for name in code.co_names)
+        self.add(_named_values(code.co_names, module))
         for constant in code.co_consts:
             if type(constant) is types.CodeType:
                 self.add_code(constant, module)
@@ -90,6 +88,7 @@ class _Search:
     def _expand(self, value: Any) -> None:
         kind = type(value)
         container: Any = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+        is_huge = container and container.__len__(value) > _MAX_CONTAINER
         if issubclass(kind, (types.ModuleType, types.FrameType, types.TracebackType)):
             return
         if ability := _ability_of_callable(value):
@@ -101,10 +100,27 @@ class _Search:
         elif issubclass(kind, type):
             if _is_own_module(sys.modules.get(value.__module__)):
                 self.add([*vars(value).values(), *value.__bases__])
-        elif container and container.__len__(value) > _MAX_CONTAINER:
+        elif is_huge or issubclass(kind, weakref.ProxyTypes):  # A proxy could run the job's code.
             self._complete = False
+        elif issubclass(kind, weakref.ref):
+            self.add([weakref.ref.__call__(value), *gc.get_referents(value)])
+        elif _wraps_a_lock(value):
+            # It keeps its lock's release() at hand, which does not show that anyone calls it.
+            self.add([part for name, part in vars(value).copy().items() if name != "release"])
         else:
             self.add([kind, *gc.get_referents(value)])
+
+
+def _named_values(names: Sequence[str], module: dict[str, Any]) -> list[object]:
+    """What the names stand for in a module, and in the job's own modules that they lead to."""
+    imported = (*names, module.get("__package__") or "")  # by an `import` inside the function
+    values: list[object] = [*map(module.get, names), *map(sys.modules.get, imported)]
+    entered: set[types.ModuleType] = set()
+    for value in values:
+        if type(value) is types.ModuleType and value not in entered and _is_own_module(value):
+            entered.add(value)
+            values += map(vars(value).get, names)
+    return values
 
 
 def _abilities_of_code(code: types.CodeType) -> Iterator[str]:
@@ -131,6 +147,10 @@ def _ability_of_callable(value: Any) -> str | None:
     if kind is types.FunctionType and value.__module__ == "torch.distributed.distributed_c10d":
         return "communicates" if _COLLECTIVE.match(value.__name__) else None
     return None
+
+
+def _wraps_a_lock(value: object) -> bool:
+    return type(value).__module__ in _LOCK_WRAPPERS and "release" in getattr(value, "__dict__", ())
 
 
 def _is_own_module(module: types.ModuleType | None) -> bool:

@@ -171,11 +171,13 @@ class Process:
     threads: tuple[Thread, ...] = ()
     native_idle_s: float | None = None  # since a thread without Python frames last worked
     native_threads: int = 0
+    native_listens: bool = False  # one of them may yet wake, and run a Python callback
     left_behind: tuple[PastThread, ...] = ()
     failures: tuple[PastThread, ...] = ()
     exiting: bool = False  # its interpreter has begun to shut down
     has_alarm: bool = False  # signal.alarm is set, perhaps as a timeout
-    handlers_reach: tuple[str, ...] = ()
+    handlers_reach: tuple[str, ...] = ()  # keys of the objects that signal handlers could touch
+    handlers_release: bool = False  # their code calls release()
     ends: tuple[str, ...] = ()  # "r:pipe:[7]", "w:pipe:[7]", "socket:[9]", "lock:/locked/file"
     semaphores: tuple[str, ...] = ()
     held_semaphores: tuple[str, ...] = ()

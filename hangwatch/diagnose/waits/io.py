@@ -73,10 +73,11 @@ def _between_processes(actor: Actor, ends: list[End]) -> Wait:
     writing = any(end.writing for end in ends) or _sends(actor)
     on: list[Actor] = []
     rescuers: list[Actor] = []
-    all_in_job = bool(ends)
+    all_in_job, by_handler = bool(ends), False
     for end in ends:
         homes = machine.holding(end.other_end)
         all_in_job = all_in_job and bool(homes)
+        by_handler = by_handler or parties.handler_reaches((actor.home, *homes), [end.target])
         others = [one for one in parties.threads_of(homes) if one is not actor]
         found = parties.holding_descriptor(others, end.target)
         on += [one for one in found.likely if one not in on]
@@ -122,9 +123,7 @@ def _between_processes(actor: Actor, ends: list[End]) -> Wait:
         f"waits for {what}" + (f" from {parties.names(on)}" if on else ""),
         on,
         rescuers=rescuers,
-        sure=all_in_job
-        and is_plain
-        and not any(e.target in actor.process.handlers_reach for e in ends),
+        sure=all_in_job and is_plain and not by_handler,
         timed=actor.has_timeout,
         fault=Fault(
             "queue-starved",

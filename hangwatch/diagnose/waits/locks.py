@@ -131,7 +131,7 @@ def _thread_lock(actor: Actor, wanted: _Lock) -> Wait:
     ref, home, others = wanted.ref, actor.home, parties.siblings(actor)
     keys = [ref.key, ref.lock or ""] if ref else []
     reaching = parties.who_reaches(others, keys)
-    by_handler = any(key in home.process.handlers_reach for key in keys)
+    by_handler = parties.handler_reaches([home], keys)
     owner = home.by_ident(ref.owner) if ref else None
     if owner and owner is not actor and not owner.is_servant:
         return _held_by(actor, wanted, [owner], [], sure=True)
@@ -142,7 +142,8 @@ def _thread_lock(actor: Actor, wanted: _Lock) -> Wait:
         # A pool's own thread may yet run a callback that releases it.
         callbacks = [o for o in others if o.is_servant and set(keys) & set(o.thread.reaches or ())]
         rescuers = [other for other in (*releasers, *callbacks) if other not in holders]
-        return _held_by(actor, wanted, holders, rescuers, sure=ref is not None)
+        sure = ref is not None and not (by_handler and home.process.handlers_release)
+        return _held_by(actor, wanted, holders, rescuers, sure)
     everyone = [*reaching.likely, *reaching.possible]
     sure = ref is not None and not by_handler
     loose = [one for one in (*others, actor) if _holds(one, wanted, firmly=False)]

@@ -56,8 +56,14 @@ def siblings(actor: Actor) -> list[Actor]:
 
 
 def signallers(actor: Actor) -> list[Actor]:
-    """Its siblings that could interrupt it, or kill the process that it waits for."""
-    return [other for other in siblings(actor) if other.thread.signals]
+    """Its siblings and children that could interrupt it, or kill the process that it waits for."""
+    near = (*siblings(actor), *threads_of(actor.home.children))
+    return [other for other in near if other.thread.signals]
+
+
+def handler_reaches(homes: Iterable[Home], keys: Collection[str]) -> bool:
+    """A signal can come from anywhere, so a handler that can get at an object may feed it."""
+    return any(key in home.process.handlers_reach for home in homes for key in keys)
 
 
 def serves_pool(actor: Actor) -> bool:

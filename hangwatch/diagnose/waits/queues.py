@@ -86,7 +86,8 @@ def _fed_by_threads(actor: Actor, depth: int, what: str, expr: str = "self") -> 
         )
     else:
         fault = _nobody_feeds(home, does, alone=not on)
-    by_handler = any(key in home.process.handlers_reach for key in keys)
+    by_handler = parties.handler_reaches([home], keys)
+    by_callback = fault.kind == "queue-starved" and not failure and _may_be_called_back(actor)
     closed = bool(on or failure or done or (ref and home.main.is_in("threading", "_shutdown")))
     if not on and not closed:
         on = [one for one in possible if not one.is_servant and not one.thread.reach_complete]
@@ -94,10 +95,17 @@ def _fed_by_threads(actor: Actor, depth: int, what: str, expr: str = "self") -> 
         f"{does}, from {parties.names(on)}" if on and ref else does,
         on,
         rescuers=[one for one in (*feeders, *possible) if one not in on],
-        sure=ref is not None and closed and not by_handler,
+        sure=ref is not None and closed and not (by_handler or by_callback),
         timed=actor.has_timeout and not actor.thread.loop,
         fault=fault,
     )
+
+
+def _may_be_called_back(actor: Actor) -> bool:
+    """A camera's driver, an RPC server or a finished collective runs Python on a native thread."""
+    process = actor.process
+    is_awaiting = process.recorder is not None and bool(process.recorder.pending)
+    return actor is actor.home.lead and (process.native_listens or is_awaiting)
 
 
 def _nobody_feeds(home: Home, does: str, alone: bool) -> Fault:
@@ -188,7 +196,7 @@ def between_processes(actor: Actor) -> Wait | None:
         rescuers=possible,
         sure=key is not None
         and actor.process.answered
-        and key not in actor.process.handlers_reach
+        and not parties.handler_reaches(sharers, [key])
         and bool(feeders or endings or len(sharers) == 1),
         timed=actor.has_timeout,
         fault=fault,
