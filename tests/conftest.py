@@ -1,3 +1,4 @@
+import collections
 import importlib.util
 import os
 import uuid
@@ -12,6 +13,21 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("torch"):
                 item.add_marker(pytest.mark.skip(reason="torch is not installed"))
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        _interleave_files(items)
+
+
+def _interleave_files(items):
+    """Some files mostly wait and others mostly import torch; mixed, they keep the load even."""
+    by_file = collections.defaultdict(list)
+    for item in items:
+        by_file[item.path].append(item)
+    shares = {
+        item: (number + 0.5) / len(tests)
+        for tests in by_file.values()
+        for number, item in enumerate(tests)
+    }
+    items.sort(key=shares.get)
 
 
 @pytest.fixture

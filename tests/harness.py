@@ -17,7 +17,7 @@ import psutil
 BIN = Path(sys.executable).parent
 HANGWATCH = str(BIN / "hangwatch")
 JOBS = Path(__file__).parent / "jobs"
-PATIENCE_S = 120
+PATIENCE_S = 240  # the slowest waits take 90 s on 2 cores that the whole suite shares
 _TAG = "TEST_JOB_TAG"
 
 

@@ -12,6 +12,8 @@ from harness import HANGWATCH, Sandbox, hangwatch
 
 from hangwatch import cli
 
+pytestmark = pytest.mark.xdist_group("damaged_runs")
+
 DEADLOCK = """
 import threading, time
 import hangwatch

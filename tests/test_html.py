@@ -13,6 +13,8 @@ from hangwatch.model.report import Culprit, Link, NodeSteps, Report, Stack, Stac
 from hangwatch.model.snapshot import Gap
 from hangwatch.render import html
 
+pytestmark = pytest.mark.xdist_group("html")
+
 DEADLOCK = """
 import threading, time
 import hangwatch
