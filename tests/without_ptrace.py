@@ -26,5 +26,6 @@ if __name__ == "__main__":
         # Python may live in root's home. Passing through folders is the one privilege kept.
         search = "-all,+dac_read_search"
         user = [f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+        user.append("--securebits=+no_setuid_fixup")  # or access() would ignore that privilege
         command = ["setpriv", *user, f"--inh-caps={search}", f"--ambient-caps={search}", *command]
     os.execvp(command[0], command)
