@@ -26,7 +26,7 @@ class Rows:
     def __getitem__(self, index):
         with lock:
             if os.environ["RANK"] == "1" and index % 2 and os.path.exists("hang"):
-                print("stuck", os.getpid())
+                print(f"stuck {os.getpid()} {index}\\n", end="")
                 with lock:  # culprit
                     pass
         return torch.ones(4)
@@ -37,6 +37,7 @@ for step, x in enumerate(torch.utils.data.DataLoader(Rows(), 1, num_workers=2)):
     time.sleep(0.05)
     if step == 3 and dist.get_rank() == 0:
         print("training")
+    open(f"rank-{dist.get_rank()}-did-{step}", "w").close()
 """
 
 
@@ -114,7 +115,9 @@ def test_from_a_worker_it_finds_the_whole_job(sandbox):
     assert (healthy.returncode, healthy.stdout.splitlines()[0]) == (0, "hangwatch: making progress")
     (sandbox.folder / "hang").touch()
     job.wait_for("stuck")
-    worker = job.output.split("stuck")[1].split()[0]
+    worker, index = map(int, job.output.split("stuck")[1].split()[:2])
+    # The ranks first use up the batches that were loaded ahead.
+    wait_until(lambda: len(list(sandbox.folder.glob(f"rank-*-did-{index - 1}"))) == 2)
     dumped = json.loads(hangwatch("dump", worker, "--format=json").stdout)["verdict"]
     watcher = sandbox.start(
         HANGWATCH, "attach", worker, "--timeout=2", "--on-stall=kill", "--out=out"
