@@ -4,10 +4,16 @@ import json
 import os
 import re
 import signal
+import subprocess
 import textwrap
 
 import pytest
 from harness import explanation, marked_lines, wait_until
+
+from hangwatch.store import RunFolder
+from hangwatch.supervise.attached import job_of
+from hangwatch.supervise.identity import identify
+from hangwatch.supervise.setup import Setup
 
 PRELUDE = """\
 import ctypes, mmap, multiprocessing.connection, os, signal, subprocess, sys, threading, time
@@ -76,10 +82,25 @@ def test_an_oom_kill_is_explained(sandbox, memory_cap, name):
 
 
 def test_a_script_that_hides_the_status_of_a_program_that_is_not_python(sandbox, memory_cap):
-    command = ["sh", "-c", "sleep 1; tail /dev/zero; true"]
+    feed = "while head -c 20M /dev/zero; do sleep 0.1; done"
+    command = ["sh", "-c", f"{feed} | tail -n 1; true"]
     job = sandbox.run("", command=command, prefix=memory_cap(600))
     assert job.wait() == 0
-    assert "killed `tail /dev/zero`" in job.verdict()["summary"]
+    assert "killed `tail -n 1`" in job.verdict()["summary"]
+
+
+@pytest.mark.parametrize("in_danger", [False, True])
+def test_new_processes_are_found_at_once_only_while_memory_runs_out(sandbox, in_danger):
+    script = "echo ready; read _; sleep 600 & echo started; wait"
+    shell = sandbox.start("sh", "-c", script, stdin=subprocess.PIPE)
+    shell.wait_for("ready")
+    job = job_of([shell.pid], Setup("sh", {}, identify([], {}), RunFolder(os.devnull)))
+    now = job.poll(scan=True)
+    shell.popen.stdin.close()
+    shell.wait_for("started")
+    job.clock.now, job.memory.in_danger = lambda: now + 0.1, in_danger
+    job.poll()
+    assert len(job.tree.members) == (2 if in_danger else 1)
 
 
 def test_the_neighbour_that_grew_is_named(sandbox, memory_cap):

@@ -26,7 +26,7 @@ from hangwatch.supervise import heap
 from hangwatch.supervise.clock import Clock, StallClock
 from hangwatch.supervise.setup import Setup
 
-_SCAN_S = 1.0
+_SCAN_S, _ALERT_SCAN_S = 1.0, 0.05
 _REFRESH_S = 5.0
 _BATCH_S = 0.05  # A job that forks without pause has its new pulses taken in batches.
 _JUST_MOVED_S, _JUST_POLLED_S = 0.2, 0.02
@@ -89,7 +89,9 @@ class Job:
             return now  # It has just been seen to step.
         self._polled_at, changed = now, self._take_pulses(now)
         slowing = self.tree.slowing
-        if scan or now - self._scanned_at >= _SCAN_S * slowing:
+        # What eats the memory may be a new process, which must be known before it is killed.
+        between_scans_s = _ALERT_SCAN_S if self.memory.in_danger else _SCAN_S * slowing
+        if scan or now - self._scanned_at >= between_scans_s:
             everything = scan or now - self._refreshed_at >= _REFRESH_S * slowing
             for member in self.tree:
                 # One with a pulse and a pidfd announces itself; the rest may exec or die unseen.
