@@ -6,7 +6,7 @@ import threading
 
 import psutil
 import pytest
-from harness import HANGWATCH, hangwatch, marked_lines, wait_until
+from harness import BIN, HANGWATCH, hangwatch, marked_lines, wait_until
 from test_lightning import script
 
 DEADLOCK = """\
@@ -104,6 +104,23 @@ def test_dump_uses_the_heartbeats_of_a_watched_job(sandbox):
     done = hangwatch("dump", job.pid)
     assert (done.returncode, done.stdout.splitlines()[0]) == (0, "hangwatch: making progress")
     assert "train.py:3" in done.stdout
+
+
+@pytest.mark.torch
+def test_dump_sees_steps_where_each_reading_is_slow(sandbox):
+    sandbox.write("""
+        import time, torch
+        for step, _ in enumerate(torch.utils.data.DataLoader(range(10**6), num_workers=1)):
+            time.sleep(0.05)
+            if step == 3:
+                print("training")
+    """)
+    slow_spy = sandbox.write(f'#!/bin/sh\nsleep 0.2\nexec "{BIN}/py-spy" "$@"', "slow-spy")
+    slow_spy.chmod(0o755)
+    job = sandbox.start("python", "train.py")
+    job.wait_for("training")
+    done = hangwatch("dump", job.pid, env=sandbox.env | {"HANGWATCH_PY_SPY": str(slow_spy)})
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "hangwatch: making progress")
 
 
 @pytest.mark.torch

@@ -64,6 +64,7 @@ def _observe(job: Job) -> Evidence:
     while job.poll() - began < _WATCH_S:
         job.infer_steps()
         time.sleep(0.1)
+    job.infer_steps(at_once=True)  # Where readings are slow, the next was not due within the watch.
     evidence = job.evidence(job.look())
     moved = job.stall.moved_at > began
     return replace(
