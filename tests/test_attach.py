@@ -9,6 +9,8 @@ import pytest
 from harness import BIN, HANGWATCH, hangwatch, marked_lines, wait_until
 from test_lightning import script
 
+from hangwatch.capture import pyspy
+
 DEADLOCK = """\
 import threading
 lock = threading.Lock()
@@ -199,3 +201,16 @@ def test_bad_pids(tmp_path, command):
     release.set()
     for cause, done in results.items():
         assert (done.returncode, done.stderr.count("\n")) == (125, 1) and cause in done.stderr
+
+
+def test_a_thread_that_py_spy_gives_no_kernel_id_is_still_found():
+    """As on Python 3.10, where a deadlock would otherwise pass for work."""
+    done = threading.Event()
+    side = threading.Thread(target=done.wait)
+    side.start()
+    try:
+        for thread in (threading.main_thread(), side):
+            assert pyspy.kernel_id(os.getpid(), thread.ident) == thread.native_id
+    finally:
+        done.set()
+    assert pyspy.kernel_id(os.getpid(), 0) is None

@@ -125,7 +125,8 @@ def test_the_jobs_own_threads_still_draw_that_warning(sandbox):
 def test_reading_stacks_cannot_deadlock_with_the_garbage_collector(sandbox):
     """Before 3.11.9, a collection in sys._current_frames() could (CPython gh-106883)."""
     source = """
-        import gc, os, threading, hangwatch
+        import gc, os, threading, warnings, hangwatch
+        warnings.simplefilter("ignore", DeprecationWarning)  # from 3.12, of forking beside a thread
         hangwatch.beat()
         threading.Thread(target=threading.Event().wait, daemon=True).start()
         for threshold in range(1, 30):

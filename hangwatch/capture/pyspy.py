@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import platform
 import re
 import shutil
 import site
@@ -24,6 +25,7 @@ _NONSENSE = "py-spy printed something other than stacks"
 _MISSHAPEN = (TypeError, LookupError, ValueError, AttributeError, OverflowError)
 _WRAPPERS = "/hangwatch/inside/"
 _WANTED_LOCALS = {"_worker_loop": ("worker_id", "index"), "_wrap": ("i",)}
+_TID_OFFSET = {"x86_64": 720, "aarch64": 208}.get(platform.machine())  # in glibc's struct pthread
 _side_by_side = threading.Semaphore(max(4, len(os.sched_getaffinity(0))))
 
 
@@ -52,9 +54,25 @@ def dump(pid: int, *, with_numbers: bool = False) -> list[SpiedThread] | Gap:
     if isinstance(data, Gap):
         return data
     try:
-        return [_thread(thread, proc.link(f"/proc/{pid}/cwd")) for thread in data]
+        threads = [_thread(thread, proc.link(f"/proc/{pid}/cwd")) for thread in data]
+        return [t if t.tid else t._replace(tid=kernel_id(pid, t.ident)) for t in threads]
     except _MISSHAPEN:
         return Gap("py-spy's stacks", _NONSENSE)
+
+
+def kernel_id(pid: int, ident: int) -> int | None:
+    """A thread's tid, which py-spy cannot tell on Python 3.10 without pausing its target.
+
+    Python's ident is the address of the thread's struct pthread.
+    """
+    if _TID_OFFSET is None:
+        return None
+    try:
+        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+            tid = int.from_bytes(os.pread(memory.fileno(), 4, ident + _TID_OFFSET), sys.byteorder)
+    except OSError:
+        return None
+    return tid if os.path.exists(f"/proc/{pid}/task/{tid}") else None
 
 
 def native_frames(pid: int, tid: int) -> tuple[str, ...] | Gap:
