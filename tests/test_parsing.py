@@ -18,7 +18,7 @@ from hangwatch.inside.collectives import _spans
 from hangwatch.model import words
 from hangwatch.model.codec import FormatError, decode, encode
 from hangwatch.model.evidence import Evidence
-from hangwatch.model.frame import Frame
+from hangwatch.model.frame import Frame, blamed_frame
 from hangwatch.model.report import Report
 from hangwatch.policy import UsageError, parse_duration
 
@@ -190,3 +190,11 @@ def test_json_at_the_limits(monkeypatch):
     monkeypatch.setattr(store, "MAX_FILE_BYTES", 4)
     with pytest.raises(store.StoreError, match="larger than"):
         store.parse_json(b"[1,2]")
+
+
+def test_a_forked_child_on_its_way_out_is_not_blamed_on_its_parents_line():
+    """The stack as Python 3.13 has it, with no bootstrap frame left."""
+    stdlib = "/usr/lib/python3.13/multiprocessing"
+    inherited = [Frame(f"{stdlib}/popen_fork.py", 76, "_launch"), Frame("/job/a.py", 3, "<module>")]
+    assert blamed_frame([Frame(f"{stdlib}/util.py", 363, "_exit_function"), *inherited]) is None
+    assert blamed_frame(inherited) == inherited[-1]

@@ -14,6 +14,7 @@ from typing import Any
 
 from hangwatch import wire
 
+OUTERMOST = ("_bootstrap", "_exit_function")  # Below these, a forked child has its parent's frames.
 _OWN = os.path.dirname(__file__) + os.sep
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 known_threads: dict[int, threading.Thread] = vars(threading)["_active"]

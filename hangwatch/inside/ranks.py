@@ -61,8 +61,8 @@ def _from_call(
     stack: Sequence[FrameType], function: str, rank_name: str, size_name: str
 ) -> tuple[int, int] | None:
     for frame in stack:
-        if frame.f_code.co_name == "_bootstrap":
-            break  # Below are the frames of the parent that forked us.
+        if frame.f_code.co_name in frames.OUTERMOST:
+            break
         if frame.f_code.co_name == function and "/torch/" in frame.f_code.co_filename:
             variables = frames.read_locals([frame])[0]
             rank, size = variables.get(rank_name), variables.get(size_name)

@@ -80,7 +80,7 @@ class Watchdog:
         elif places and any(part in places[0][0] for part in _SYNCING):
             cells[wire.SAMPLES_SYNCING] += 1
         for place in places:
-            if place[2] == "_bootstrap":
+            if place[2] in frames.OUTERMOST:
                 break
             if not frames.is_library(place[0]):
                 pulse.put(wire.LAST_LINE, [time.monotonic(), place])

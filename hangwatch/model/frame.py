@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 _PACKAGE = re.compile(r".*/(?:site|dist)-packages/(.+?)(?:/__init__)?\.py")
 _STDLIB = re.compile(r".*/lib(?:64)?/python3\.\d+t?/(.+?)(?:/__init__)?\.py|<frozen (.+)>")
+# In Python 3.13, a child's exit function runs after its bootstrap has returned.
+_OUTERMOST = (("multiprocessing.process", "_bootstrap"), ("multiprocessing.util", "_exit_function"))
 _FRAMEWORKS = ("torch", "pytorch_lightning", "lightning", "lightning_fabric", "hangwatch")
 
 
@@ -63,7 +65,7 @@ def _classify(file: str) -> tuple[str, bool]:
 def own_frames(frames: Sequence[Frame]) -> Sequence[Frame]:
     """Without the parent's frames, which a forked child still shows below its bootstrap."""
     for depth, frame in enumerate(frames):
-        if frame.function == "_bootstrap" and frame.module == "multiprocessing.process":
+        if (frame.module, frame.function) in _OUTERMOST:
             return frames[: depth + 1]
     return frames
 
