@@ -10,6 +10,8 @@ import textwrap
 import pytest
 from harness import explanation, marked_lines, wait_until
 
+from hangwatch.diagnose.growth import last_rise
+from hangwatch.model.evidence import Memory, MemorySample, Usage
 from hangwatch.store import RunFolder
 from hangwatch.supervise.attached import job_of
 from hangwatch.supervise.identity import identify
@@ -79,6 +81,20 @@ def test_an_oom_kill_is_explained(sandbox, memory_cap, name):
     assert (verdict["kind"], verdict["certainty"]) == ("oom-kill", "proven")
     assert [p for p in patterns if not re.search(p, explanation(verdict))] == [], job.output
     assert not lines or verdict["culprit"]["line"] in lines
+
+
+@pytest.mark.parametrize(
+    ("step_mb", "limit_mb", "pattern"),
+    [(1, 400, "one allocation"), (36, 400, "steady growth"), (3000, 500_000, "steady growth")],
+    ids=["a jump between readings", "a leak", "a leak under a limit that is out of sight"],
+)
+def test_slight_growth_is_not_blamed_for_a_jump_that_no_reading_saw(step_mb, limit_mb, pattern):
+    sizes = [(30 + step * step_mb) << 20 for step in range(11)]
+    samples = [
+        MemorySample(step, size, 0, 0, steps=3 * step, processes=(Usage(7, size),))
+        for step, size in enumerate(sizes)
+    ]
+    assert last_rise(Memory(limit_mb << 20, "", samples=tuple(samples)), 11).pattern == pattern
 
 
 def test_a_script_that_hides_the_status_of_a_program_that_is_not_python(sandbox, memory_cap):

@@ -21,6 +21,7 @@ from hangwatch.model.snapshot import Gap
 
 _ALERT_TICK_S, _CALM_TICK_S, _ROOMY_TICK_S = 0.05, 0.25, 1.0
 _FASTEST_FILL = 16 << 30  # bytes a second; with room for a second of that, ticks are rarest
+_TIGHT_BYTES = 1 << 30  # An ordinary allocation can fill so little room within one calm tick.
 _CALM_SAMPLE_S = 3.0
 _NOTABLE_SHARE = 0.01  # of the limit
 _NEAR_SHARE = 0.75
@@ -61,9 +62,9 @@ class MemoryWatch:
         while not self._stopped.is_set():
             with contextlib.suppress(OSError, MemoryError):
                 self.tick()
-            room_s = (self.limit.size - self._last.used) / _FASTEST_FILL if self._last else 0
-            calm_s = min(max(_CALM_TICK_S, room_s), _ROOMY_TICK_S)
-            self._stopped.wait(_ALERT_TICK_S if self.in_danger else calm_s)
+            room = self.limit.size - self._last.used if self._last else _TIGHT_BYTES
+            calm_s = min(max(_CALM_TICK_S, room / _FASTEST_FILL), _ROOMY_TICK_S)
+            self._stopped.wait(_ALERT_TICK_S if self.in_danger or room < _TIGHT_BYTES else calm_s)
 
     def tick(self) -> None:
         now, members, last = self._now(), list(self._tree), self._last

@@ -11,6 +11,7 @@ from hangwatch.model.evidence import Holder, Memory, MemorySample, Notice, Usage
 
 _LAST_RISE = 0.15  # of the limit: the stretch of growth that is put down to someone
 _SUDDEN_S = 2.0
+_MOST_UNSEEN = 4 << 30  # bytes that can be filled between two readings
 _MIN_TREND_S = 3.0
 _WINDOWS = (1.0, 0.8, 0.65, 0.5, 0.3, 0.15)  # shares of the run so far
 _UNEVENNESS = 0.3
@@ -66,7 +67,13 @@ def last_rise(memory: Memory, until: float) -> Growth | None:
     peak = max(recent, key=lambda sample: sample.used)
     earlier = [sample for sample in samples if sample.at < peak.at] or [peak]
     lower = (s for s in reversed(earlier) if s.used <= peak.used - _LAST_RISE * memory.limit)
-    return _between(memory, next(lower, min(earlier, key=lambda sample: sample.used)), peak)
+    seen = _between(memory, next(lower, min(earlier, key=lambda sample: sample.used)), peak)
+    unseen = memory.limit - peak.used
+    is_sudden = seen and seen.pattern == "one allocation"
+    if memory.limit / 2 < unseen <= _MOST_UNSEEN and not is_sudden:
+        came = f"the last {words.size(unseen)} came between two readings"
+        return Growth(None, "one allocation", f"{came}, as one large allocation does")
+    return seen
 
 
 def _between(memory: Memory, first: MemorySample, last: MemorySample) -> Growth | None:
