@@ -95,7 +95,7 @@ class CallReader:
             kind = name if name == "connect" else "read" if name in _READS else "write"
             return Call(kind, False, self._ends([(first, kind == "write")], wchan))
         if name in _PATHS or name in _PATHS_AT:
-            raw = self._memory(arguments[name in _PATHS_AT], 1024).partition(b"\0")[0]
+            raw = proc.memory(self._pid, arguments[name in _PATHS_AT], 1024).partition(b"\0")[0]
             path = os.path.join(proc.link(f"/proc/{self._pid}/cwd"), os.fsdecode(raw))
             kind = "fifo" if re.search("partner|fifo", wchan) else "file"
             return Call("open", False, (End(path, kind, mount=self._mount(path)),))
@@ -125,7 +125,7 @@ class CallReader:
             timed = _signed(arguments[3]) >= 0
         elif "select" in name:
             count = min(_signed(arguments[0]), 1024)
-            sets = [self._memory(address, (count + 7) // 8) for address in arguments[1:3]]
+            sets = [proc.memory(self._pid, address, (count + 7) // 8) for address in arguments[1:3]]
             reads, writes = (int.from_bytes(bits, "little") for bits in sets)
             watched = [
                 (fd, not reads >> fd & 1) for fd in range(count) if (reads | writes) >> fd & 1
@@ -134,7 +134,7 @@ class CallReader:
             if timed and not watched:
                 return Call("sleep", True)  # time.sleep before Python 3.11
         else:
-            data = self._memory(arguments[0], 8 * min(arguments[1], _MAX_ENDS))
+            data = proc.memory(self._pid, arguments[0], 8 * min(arguments[1], _MAX_ENDS))
             entries = struct.iter_unpack("ih2x", data[: len(data) // 8 * 8])
             watched = [(fd, bool(events & _POLL_OUT)) for fd, events in entries]
             timed = _signed(arguments[2]) >= 0 if name == "poll" else arguments[2] != 0
@@ -169,13 +169,6 @@ class CallReader:
 
     def _mount(self, path: str) -> str | None:
         return files.describe_mount(proc.read(f"/proc/{self._pid}/mountinfo"), path)
-
-    def _memory(self, address: int, size: int) -> bytes:
-        try:
-            with open(f"/proc/{self._pid}/mem", "rb", buffering=0) as memory:
-                return os.pread(memory.fileno(), size, address) if address and size > 0 else b""
-        except (OSError, OverflowError):
-            return b""
 
 
 def _signed(argument: int) -> int:

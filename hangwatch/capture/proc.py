@@ -49,6 +49,14 @@ def link(path: str) -> str:
         return ""
 
 
+def memory(pid: int, address: int, size: int) -> bytes:
+    try:
+        with open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, address) if address and size > 0 else b""
+    except (OSError, OverflowError):
+        return b""
+
+
 def numbered(folder: str) -> list[int]:
     try:
         return [int(name) for name in os.listdir(folder) if name.isdigit()]

@@ -67,11 +67,7 @@ def kernel_id(pid: int, ident: int) -> int | None:
     """
     if _TID_OFFSET is None:
         return None
-    try:
-        with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-            tid = int.from_bytes(os.pread(memory.fileno(), 4, ident + _TID_OFFSET), sys.byteorder)
-    except OSError:
-        return None
+    tid = int.from_bytes(proc.memory(pid, ident + _TID_OFFSET, 4), sys.byteorder)
     return tid if os.path.exists(f"/proc/{pid}/task/{tid}") else None
 
 
