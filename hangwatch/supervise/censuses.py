@@ -29,8 +29,10 @@ _USUAL_STRIDE = 32 << 20
 _STRIDES_IN_THE_ROOM = 6
 _MOST_UNSEEN = 16 << 20
 _LEAST_ROOM = 24 << 20  # A walk must not be what sets off the kill.
-# To look at an object writes to it, so a forked child copies the pages that its walk meets.
-_ROOM_TO_GO_FAR = 128 << 20
+# To look at an object writes to it, so a fork or its parent copies the pages that a walk meets:
+# up to 30 MB in a first walk, and 170 MB in one through torch, transformers and Lightning.
+_ROOM_TO_COPY = 64 << 20
+_ROOM_TO_COPY_FAR = 1 << 30
 _NEAR_S = 0.05  # what a walk from the job's own names is taken to cost, at least
 _FAR_S = 1.5  # and a pair of walks through all libraries
 _LEAST_GAP_S = 0.5
@@ -115,15 +117,21 @@ class Censuses:
             return
         room = memory.limit - memory.samples[-1].used
         for pid, followed in idle.items():
-            walk = _from_outside(self._tree.members[pid], followed, memory, now)
+            member = self._tree.members[pid]
+            walk = _from_outside(member, followed, memory, now)
             age_s = now - memory.samples[-1].at
             if age_s > _LEAST_GAP_S and followed.rate * age_s > _MOST_UNSEEN:
                 continue  # The walk would be set against too old a reading.
-            if room >= _LEAST_ROOM and self._is_due(followed, walk, room):
+            copies = self._shares_pages(member)
+            least_room = _ROOM_TO_COPY if copies and not followed.reader.taken else _LEAST_ROOM
+            if room >= least_room and self._is_due(followed, walk, room):
                 followed.asked_at = now
-                has_room = room >= _ROOM_TO_GO_FAR or not self._tree.members[pid].stat.forked
+                has_room = room >= _ROOM_TO_COPY_FAR or not copies
                 may_go_far = has_room and self._may_spend(_FAR_S, now, room)
                 followed.reader.take(walk, may_go_far=may_go_far)
+
+    def _shares_pages(self, member: Member) -> bool:
+        return any(one.stat.forked and member.pid in (one.pid, one.parent) for one in self._tree)
 
     def _follow(self, pid: int, now: float) -> _Followed | None:
         member = self._tree.members.get(pid)

@@ -12,7 +12,7 @@ from benchmarks.figures import Figure
 from benchmarks.launch import JOBS, WATCHED, started
 
 _LEVEL_S = 12
-_LEAKING_S = 32
+_LEAKING_S = 45  # With memory to spare, samples are 3 s apart, and growth shows after some 20 s.
 
 
 def cost() -> Iterator[Figure]:

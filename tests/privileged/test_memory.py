@@ -199,6 +199,32 @@ def test_growth_that_levels_off_is_quiet(sandbox, memory_cap):
     assert (job.wait(), job.output) == (0, "")
 
 
+FILLS_BESIDE_A_FORK = """
+    import torch
+    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+    mp.Process(target=time.sleep, args=(600,), daemon=True).start()
+    malloc = ctypes.CDLL(None).malloc
+    malloc.restype = ctypes.c_void_p
+    def used():
+        both = mp.current_process(), *mp.active_children()
+        rollups = [open(f"/proc/{one.pid}/smaps_rollup").read() for one in both]
+        return sum(int(text.split("Pss_Anon:")[1].split()[0]) for text in rollups) >> 10
+    before = used()
+    for _ in steps(200):
+        ctypes.memset(malloc(2 * MB), 1, 2 * MB)
+    print("beyond its own:", used() - before - 400)
+"""
+
+
+@pytest.mark.torch
+def test_a_census_copies_few_pages_of_a_job_that_has_forked_and_little_room(sandbox, memory_cap):
+    logged = {"HANGWATCH_DEBUG": "debug.log"}
+    job, _ = start(sandbox, FILLS_BESIDE_A_FORK, prefix=memory_cap(900), env=logged)
+    assert job.wait() == 0
+    assert "walk 3 of the census" in (sandbox.folder / "debug.log").read_text()
+    assert int(re.search(r"beyond its own: (-?\d+)", job.output)[1]) < 45
+
+
 def test_memory_kill_ends_the_job_before_the_kernel_does(sandbox, memory_cap):
     job, _ = start(sandbox, LEAK, "--memory-kill=50%", prefix=memory_cap(400))
     assert job.wait() == 124

@@ -25,6 +25,7 @@ from hangwatch.diagnose.memory import (
 )
 from hangwatch.diagnose.slowdowns.causes import PILING_UP
 from hangwatch.diagnose.verdict import verdict_of, warning_of
+from hangwatch.inside.census import ledger
 from hangwatch.model.evidence import (
     Death,
     Evidence,
@@ -324,6 +325,7 @@ class Reader:
         self.costs_s = []
 
     def take(self, walk, may_go_far):
+        walk = replace(walk, is_whole=may_go_far)
         walks = self.census.walks if self.census else ()
         self.census = Census(TRAINER, walks=(*walks, walk))
         self.taken += 1
@@ -336,15 +338,23 @@ class Tree(list):
         return {member.pid: member for member in self}
 
 
-def walks_of(monkeypatch, extra, seconds, limit=memory_simulator.LIMIT):
+def walks_of(monkeypatch, extra, seconds, limit=memory_simulator.LIMIT, others=()):
     monkeypatch.setattr(censuses, "CensusReader", Reader)
     pulse = SimpleNamespace(has_watchdog=True, slot=lambda _: None, cells=[0] * wire.HEADER_CELLS)
     stat = SimpleNamespace(forked=False)
     member = SimpleNamespace(pid=TRAINER, pulse=pulse, role=Role(), steps=1, stat=stat)
-    taker = censuses.Censuses(Tree([member]), object)
+    taker = censuses.Censuses(Tree([member, *others]), object)
     for memory in memory_simulator.watch(extra, seconds):
         taker.review(replace(memory, limit=limit), memory.samples[-1].at)
     return [walk for census in taker.record() for walk in census.walks]
+
+
+@pytest.mark.parametrize(("still_at", "is_kept"), [([4.5, 5.0, 5.5], True), ([6.0, 10.0], False)])
+def test_a_holder_is_dropped_once_it_has_stood_still_for_longer_than_a_stair(still_at, is_kept):
+    marks = ()
+    for at, length in [(2.0, 5), (4.0, 7), *((at, 7) for at in still_at)]:
+        marks = ledger._extended(marks, ledger.Mark(at, length, {}, 0), 1, True).marks
+    assert marks[0].length == (5 if is_kept else 7)
 
 
 def test_level_memory_takes_no_census(monkeypatch):
@@ -353,6 +363,23 @@ def test_level_memory_takes_no_census(monkeypatch):
 
 def test_a_fast_leak_has_its_answer_before_the_kill(monkeypatch):
     assert len(walks_of(monkeypatch, lambda seconds: seconds / 12, 12)) >= 4
+
+
+@pytest.mark.parametrize("is_forked", [False, True])
+def test_a_parent_of_forks_walks_no_libraries_in_little_room(monkeypatch, is_forked):
+    stat = SimpleNamespace(forked=is_forked)
+    worker = SimpleNamespace(pid=TRAINER + 1, parent=TRAINER, pulse=None, stat=stat)
+    walks = walks_of(monkeypatch, lambda seconds: seconds / 12, 12, others=[worker])
+    assert walks and any(walk.is_whole for walk in walks) != is_forked
+
+
+def test_figures_are_in_step_though_the_middle_walk_finds_no_new_one():
+    walks = [Walk(n, 20 * n, size * MB) for n, size in enumerate([250, 280, 310, 330, 350])]
+    census = census_of(walks, {"kind": "figures"})
+    counts = [2, 3, 4, 4, 4]
+    points = tuple(Point(walk.at, count) for walk, count in zip(walks, counts, strict=True))
+    census = replace(census, series=(replace(census.series[0], points=points),))
+    assert holders.of_host(census).kind == "figures"
 
 
 def test_with_time_to_spare_walks_take_a_hundredth_of_it(monkeypatch):

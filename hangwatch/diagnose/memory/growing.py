@@ -9,6 +9,7 @@ from hangwatch.diagnose.memory.floor import Climb, Point
 from hangwatch.model.evidence import Memory, MemorySample
 
 _SHORTEST_S = 4.0
+_SHORTEST_ROUGH_S = 1.5
 _SHARE = 0.02  # of the limit, but within the next two
 _LEAST_BYTES = 16 << 20
 _ENOUGH_BYTES = 256 << 20
@@ -53,7 +54,7 @@ def growing_processes(memory: Memory, *, roughly: bool = False) -> dict[int, Cli
 
 
 def _in_few_stairs(points: Sequence[Point], least: float) -> Climb | None:
-    climb = floor.rough_climb(points, _SHORTEST_S)
+    climb = floor.rough_climb(points, _SHORTEST_ROUGH_S)
     return climb if climb and climb.grown >= least else None
 
 

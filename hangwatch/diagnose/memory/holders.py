@@ -226,7 +226,12 @@ def _has_room_in_items(census: Census, series: Series) -> bool:
 
 def _is_in_step(points: list[tuple[Walk, Point]], *, on_gpu: bool) -> bool:
     """Tell whether both halves of the growth took about the same bytes for each item or node."""
-    ends = points[0], points[len(points) // 2], points[-1]
+    # A walk may fall between two stairs, and find as many as the one before.
+    outer = [(point.length, point.graph) for _, point in (points[0], points[-1])]
+    inner = [pair for pair in points if (pair[1].length, pair[1].graph) not in outer]
+    if not inner:
+        return False
+    ends = points[0], inner[len(inner) // 2], points[-1]
     ratios = []
     for (walk, point), (next_walk, next_point) in itertools.pairwise(ends):
         added = (next_point.graph - point.graph) or (next_point.length - point.length)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator, Mapping
 
 from hangwatch.inside.census import tensors
@@ -132,15 +133,25 @@ def _extended(earlier: tuple[Mark, ...], mark: Mark, node: int, is_container: bo
     else:
         has_risen = _is_heavier(mark, last)
         has_fallen = mark.heft < (1 - _NOISE) * last.heft
-    # What grows once an epoch may stand still between two walks, but not between three.
-    before = earlier[-2] if len(earlier) > 1 else last
-    has_paused = last.length == before.length and not _is_heavier(last, before)
-    if has_fallen or (has_paused and not has_risen):
+    if has_fallen or (not has_risen and _has_stopped(earlier, mark.at)):
         return alone
     marks = (*earlier, mark)
     if len(marks) > _MAX_POINTS:
         marks = (marks[0], *marks[2:])
     return Trail(node, marks, is_container)
+
+
+def _has_stopped(marks: tuple[Mark, ...], now: float) -> bool:
+    """Tell whether a holder that stands still has done so for too long to be between two stairs."""
+    rises = [
+        (before.at, after.at)
+        for before, after in itertools.pairwise(marks)
+        if after.length != before.length or _is_heavier(after, before)
+    ]
+    if not rises:
+        return True
+    rose_at = rises[-1][1]
+    return rose_at < marks[-1].at and now - rose_at > max(end - start for start, end in rises)
 
 
 def _is_heavier(mark: Mark, before: Mark) -> bool:
