@@ -427,7 +427,10 @@ KERNEL_THREAD_START = (("ipykernel.ipkernel", "run_closure"),)  # below the user
 # Other libraries. The recordings in tests/recordings/libraries show the versions that were run.
 LOCK_FILE_NAMES = {"filelock": "lock_filename", "fasteners": "path", "portalocker": "filename"}
 SOFT_LOCK = "Soft"  # in the names of filelock's classes that use no lock of the kernel's
-EVENT_WRITER = (("tensorboard.summary.writer.event_file_writer", "_run"),)  # a SummaryWriter's
+EVENT_WRITER = (  # the thread of a SummaryWriter
+    ("tensorboard.summary.writer.event_file_writer", "_run"),
+    ("tensorboardX.event_file_writer", "run"),
+)
 POOL_POLLS = (
     ("datasets.utils.py_utils", "iflatmap_unordered"),
     ("joblib.parallel", "_retrieve"),

@@ -305,7 +305,7 @@ def _waits_within_job(thread: ThreadView) -> bool:
 def _only_writes(thread: ThreadView) -> bool:
     """Whether it is blocked while it passes on what others gave it, as a queue's feeder does."""
     is_writer = thread.runs(known.FEEDER + known.EVENT_WRITER)
-    return is_writer and thread.calls("futex", "write") and not thread.runs_users_code
+    return is_writer and thread.calls("futex", "poll", "write") and not thread.runs_users_code
 
 
 def _may_send_signal(thread: ThreadView) -> bool:
