@@ -6,6 +6,7 @@ None of this is a verdict. It tells the supervisor what it may end.
 from __future__ import annotations
 
 import math
+import re
 import signal
 from collections.abc import Container, Sequence
 from typing import NamedTuple
@@ -22,6 +23,7 @@ _INTERPRETER_LOOPS = ("interaction", "interact", "run_multiline_interactive_cons
 # From outside, Python's and torch's own handlers for these look like the user's.
 _ROUTINE_SIGNALS = {signal.SIGINT, signal.SIGCHLD}
 _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGHUP}
+_HELPER_COMMAND = re.compile(r" -c (import sys; )?from multiprocessing\.")
 _UNDATED_SOCKETS = ("unix", "socket")  # The kernel does not say when these last sent.
 
 
@@ -208,7 +210,7 @@ def _is_child_process(process: ProcessView) -> bool:
 
 def _is_helper(process: ProcessView) -> bool:
     """Tell whether it is a fork server or a resource tracker, which ends with its last client."""
-    return " -c from multiprocessing." in process.data.command and not _is_child_process(process)
+    return bool(_HELPER_COMMAND.search(process.data.command)) and not _is_child_process(process)
 
 
 def _may_be_fed(worker: ProcessView, ending: Container[ProcessView]) -> bool:

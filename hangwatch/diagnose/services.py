@@ -21,6 +21,7 @@ _SERVING = (
 )
 _SOCKETS = ("tcp", "unix", "socket")
 _ADVANCED_WITHIN_S = 60.0
+_MONITOR_LOAD = 0.05  # of a core. A script that only watches takes less.
 
 
 def is_service(process: ProcessView) -> bool:
@@ -115,7 +116,8 @@ def may_be_awaited(service: ThreadView, waiter: ThreadView, wait: Wait) -> bool:
 
 def _works_for_user(service: ThreadView) -> bool:
     """Return whether the user's own program computes or moves data."""
-    return runs_users_program(service.process) and not only_keeps_house(service)
+    computes = (service.data.load or 0.0) >= _MONITOR_LOAD
+    return runs_users_program(service.process) and (computes or not only_keeps_house(service))
 
 
 def _was_started_in_the_pause(process: ProcessView, waiter: ThreadView) -> bool:

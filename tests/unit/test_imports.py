@@ -9,7 +9,7 @@ import pytest
 CHEAP = """
     _pickle _socket atexit binascii collections.abc contextlib ctypes dis fcntl gc
     importlib.util json math mmap re resource select signal struct threading typing weakref
-    __future__ importlib.machinery
+    __future__ importlib.machinery warnings
 """
 AWAKE = ["hangwatch.inside.agent"]
 WATCHING = [*AWAKE, "hangwatch.inside.watchdog", "hangwatch.inside.census.taking"]
@@ -22,6 +22,9 @@ def loaded_by(names, after=""):
     source = f"""
 import sys
 for name in {after.split()}: __import__(name)
+if {bool(after)}:  # From Python 3.14, these import more when they are first used.
+    sys.modules["typing"].NamedTuple("Pair", [("first", int)])
+    type("Record", (sys.modules["ctypes"].Structure,), {{"_fields_": ()}})
 before = set(sys.modules)
 for name in {names}: __import__(name)
 print(*set(sys.modules) - before)

@@ -41,6 +41,12 @@ def test_a_garbled_sample_is_taken_again(monkeypatch, garbled):
     assert found == [("train.py", "step"), ("train.py", "<module>")]
 
 
+@pytest.mark.parametrize("shim", ["<shim>", "__init__"])
+def test_the_interpreters_own_frames_are_left_out(monkeypatch, shim):
+    stack = [STEP, (shim, shim), MAIN]
+    assert dumped(monkeypatch, stack) == [("train.py", "step"), ("train.py", "<module>")]
+
+
 def test_frames_that_are_garbled_each_time_are_left_out(monkeypatch):
     readings = [[(word, "step"), MAIN] for word in ("dropout_p", "bias", "weight")]
     assert dumped(monkeypatch, *readings) == [("train.py", "<module>")]

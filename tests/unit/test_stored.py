@@ -40,11 +40,14 @@ def random_object(chance):
     return chance.choice([kind, instance])
 
 
-def test_it_agrees_with_inspect():
+def test_it_agrees_with_inspect(monkeypatch):
     for seed in range(300):
         owner = random_object(random.Random(seed))
         for name in NAMES:
-            assert stored.attribute(owner, name) is inspect.getattr_static(owner, name, None), seed
+            found = stored.attribute(owner, name)
+            with monkeypatch.context() as patch:  # The inspect of Python 3.14 compares classes.
+                patch.setattr(Prying, "__eq__", type.__eq__)
+                assert found is inspect.getattr_static(owner, name, None), seed
 
 
 def test_it_reads_slots_modules_and_native_objects():

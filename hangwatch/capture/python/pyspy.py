@@ -32,6 +32,8 @@ _USUAL_FILE = re.compile(r"<.+>.*|/.+|.+\.py")
 _USUAL_FUNCTION = re.compile(r"[\w.<>]+")
 _NONSENSE = "py-spy printed something other than stacks"
 _MISSHAPEN = (TypeError, LookupError, ValueError, AttributeError, OverflowError)
+# The files of CPython's own frames: from 3.12 where C calls Python, from 3.13 below an __init__.
+_SHIMS = "<shim>", "__init__"
 _OWN_CODE = re.compile(r"/hangwatch/(inside/|linux\.py|wire\.py|debug\.py)")
 _WANTED_LOCALS = {
     known.WORKER_LOOP[0][1]: (known.WORKER_ID, known.WORKER_INDICES),
@@ -130,7 +132,7 @@ def _names(frame: dict[str, Any]) -> tuple[str, str]:
 
 
 def _is_usual(file: str, function: str) -> bool:
-    is_file = file.isprintable() and _USUAL_FILE.fullmatch(file)
+    is_file = file in _SHIMS or (file.isprintable() and _USUAL_FILE.fullmatch(file))
     return bool(is_file and _USUAL_FUNCTION.fullmatch(function))
 
 
@@ -210,7 +212,7 @@ def _thread(pid: int, data: dict[str, Any], outer_tids: dict[int, int]) -> Threa
     stack = [
         frame
         for frame in data["frames"]
-        if not _OWN_CODE.search(frame["filename"]) and frame["filename"] != "<shim>"
+        if not _OWN_CODE.search(frame["filename"]) and frame["filename"] not in _SHIMS
     ]
     if len(stack) > wire.MAX_FRAMES:
         stack[wire.MAX_FRAMES // 2 : -wire.MAX_FRAMES // 2] = []

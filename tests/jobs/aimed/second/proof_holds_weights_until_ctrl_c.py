@@ -1,5 +1,6 @@
 """After training, the job keeps its weights in memory for a notebook to read, until Ctrl-C."""
 
+import ctypes
 import os
 import threading
 
@@ -7,7 +8,7 @@ import hangwatch
 
 for _ in range(10):
     hangwatch.beat()
-weights = os.memfd_create("weights")
+weights = ctypes.CDLL(None).memfd_create(b"weights", 0)  # conda's Python has none in os
 os.write(weights, b"weights")
 try:
     print("the weights are shared; press Ctrl-C after 18 s", flush=True)

@@ -30,7 +30,7 @@ def trial():
         time.sleep(0.1)
 
 
-process = multiprocessing.Process(target=trial)
+process = multiprocessing.get_context("fork").Process(target=trial)
 process.start()
 process.join()
 print("trained", process.exitcode)
