@@ -9,7 +9,7 @@ import pytest
 CHEAP = """
     _pickle _socket atexit binascii collections.abc contextlib ctypes dis fcntl gc
     importlib.util json math mmap re resource select signal struct threading typing weakref
-    __future__ importlib.machinery warnings
+    __future__ importlib.machinery errno warnings
 """
 AWAKE = ["hangwatch.inside.agent"]
 WATCHING = [*AWAKE, "hangwatch.inside.watchdog", "hangwatch.inside.census.taking"]

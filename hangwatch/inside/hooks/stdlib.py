@@ -91,11 +91,16 @@ def _hook_module(name: str) -> None:
 
 
 def _hook_printing(traceback: Any) -> None:
+    # A function that the job has imported by name would no longer pickle, once replaced.
     if sys.version_info >= (3, 11):
-        # A function that the job has imported by name would no longer pickle, once replaced.
         observe(traceback.TracebackException, "print", notes.note_printing)
     else:
-        observe(traceback, "print_exception", notes.note_printing)
+        observe(traceback.TracebackException, "format", _note_if_printed)
+
+
+def _note_if_printed(*_args: object, **_kwargs: object) -> None:
+    if sys._getframe(2).f_code.co_name == "print_exception":
+        notes.note_printing()
 
 
 def _hook_programs(subprocess: Any) -> None:
