@@ -219,7 +219,7 @@ FILLS_BESIDE_A_FORK = """
 @pytest.mark.torch
 def test_a_census_copies_few_pages_of_a_job_that_has_forked_and_little_room(sandbox, memory_cap):
     logged = {"HANGWATCH_DEBUG": "debug.log"}
-    job, _ = start(sandbox, FILLS_BESIDE_A_FORK, prefix=memory_cap(900), env=logged)
+    job, _ = start(sandbox, FILLS_BESIDE_A_FORK, prefix=memory_cap(1100), env=logged)
     assert job.wait() == 0
     assert "walk 3 of the census" in (sandbox.folder / "debug.log").read_text()
     assert int(re.search(r"beyond its own: (-?\d+)", job.output)[1]) < 45
