@@ -43,6 +43,9 @@ SPAWN = _module("multiprocessing.spawn")
 FORK_SERVER = _module("multiprocessing.forkserver")
 STREAMS = _module("asyncio.streams"), _module("asyncio.selector_events")
 SPAWN_FLAG = _name(SPAWN, "--multiprocessing-fork")
+# The command of a spawned child, a fork server or a resource tracker, as a regular expression.
+HELPER_COMMAND = r" -c (?:import sys; )?from multiprocessing\."
+MAIN_IMPORT = _calls(SPAWN, "_fixup_main_from_path", "_fixup_main_from_name")
 FEEDER_THREAD = _name(PROCESS_QUEUES, "QueueFeederThread")
 ALL_THREADS = _name("threading", "_active")
 THREAD_NAME = _name("threading", "_name")

@@ -23,7 +23,7 @@ _INTERPRETER_LOOPS = ("interaction", "interact", "run_multiline_interactive_cons
 # From outside, Python's and torch's own handlers for these look like the user's.
 _ROUTINE_SIGNALS = {signal.SIGINT, signal.SIGCHLD}
 _ENDING_SIGNALS = {signal.SIGTERM, signal.SIGHUP}
-_HELPER_COMMAND = re.compile(r" -c (import sys; )?from multiprocessing\.")
+_HELPER_COMMAND = re.compile(known.HELPER_COMMAND)
 _UNDATED_SOCKETS = ("unix", "socket")  # The kernel does not say when these last sent.
 
 

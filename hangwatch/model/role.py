@@ -37,8 +37,12 @@ class Role:
             name = self.logged.name
         elif self.worker is not None:
             name = f"DataLoader worker {self.worker}"
-        elif command == UNSEEN_COMMAND or command.endswith(known.SPAWN_FLAG):
+        elif command == UNSEEN_COMMAND or _is_started_by_multiprocessing(command):
             name = f"child process {pid}"
         else:
             name = f"`{words.short_command(command)}` (pid {pid})"
         return name if self.rank is None else f"{name} of rank {self.rank}"
+
+
+def _is_started_by_multiprocessing(command: str) -> bool:
+    return command.endswith(known.SPAWN_FLAG) or f"from {known.FORK_SERVER} import" in command

@@ -276,6 +276,17 @@ EXAMPLES = {
         matches=[os_error(errno.EMFILE)],
         misses=[os_error(errno.ENFILE), runtime_error("503: Too many open files on the server")],
     ),
+    "errors.port-taken-by-parent": Examples(
+        matches=[
+            error(
+                "OSError",
+                "[Errno 98] Address already in use",
+                "multiprocessing.spawn._fixup_main_from_path",
+                errno=errno.EADDRINUSE,
+            )
+        ],
+        misses=[runtime_error("no such file", "multiprocessing.spawn._fixup_main_from_path")],
+    ),
     "errors.port-in-use": Examples(
         matches=[
             os_error(errno.EADDRINUSE),

@@ -16,7 +16,7 @@ from hangwatch.capture.linux import proc
 from hangwatch.policy import UsageError
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "fish", "csh", "tcsh")
-_HELPER = re.compile(rf" -c from multiprocessing\.|{known.SPAWN_FLAG}")
+_HELPER = re.compile(f"{known.HELPER_COMMAND}|{known.SPAWN_FLAG}")
 _RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
 
 

@@ -7,9 +7,11 @@ too.
 from __future__ import annotations
 
 import os
+import re
 import stat as modes
 from collections.abc import Container
 
+from hangwatch import known
 from hangwatch.capture.linux import proc, sockets
 
 _TERMINAL_FIELD = 4  # tty_nr, counted from after the name in /proc/PID/stat
@@ -52,7 +54,7 @@ def is_unclaimed(child: proc.Stat, claimed: Container[int]) -> bool:
         return False
     if child.forked:
         return not _runs_same_program(child.pid, child.parent)
-    return " -c from multiprocessing." not in proc.command(child.pid)
+    return not re.search(known.HELPER_COMMAND, proc.command(child.pid))
 
 
 def _terminal(pid: int) -> int:

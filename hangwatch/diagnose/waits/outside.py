@@ -69,7 +69,8 @@ def wait_on(thread: ThreadView, end: End) -> Wait:
     on = [one for one in servers if one is not thread and not one.is_idle_worker]
     is_on_mount = end.kind == "file" and bool(end.mount)
     summary = does if rule is _NO_CLIENT else f"{does}, and gets no answer"
-    fault = Fault(rule, summary, evident=True, node_at_fault=is_on_mount)
+    is_held_up = bool(end.listener and on)  # Whatever keeps the server from accepting is the cause.
+    fault = Fault(rule, summary, evident=not is_held_up, node_at_fault=is_on_mount)
     if thread.works and thread.node.snapshot.watched_s:
         fault = Fault(
             rule, f"{does}, and gets answers, but makes no step", _SLOW_HELP, evident=True

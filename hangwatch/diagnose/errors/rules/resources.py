@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import re
 
+from hangwatch import known
 from hangwatch.diagnose.errors.patterns import Pattern, os_error
 from hangwatch.diagnose.errors.rule import Case, Details, ErrorRule
 from hangwatch.model.error import OpenFiles
@@ -58,6 +59,12 @@ def _port(case: Case) -> Details:
     return Details((f"another socket already holds {port}",))
 
 
+_PORT_IN_USE = (
+    Pattern("OSError", errno=errno.EADDRINUSE),
+    Pattern("RuntimeError", "Address already in use", raised_in="torch.distributed"),
+    Pattern("RuntimeError", "The server socket has failed to *EADDRINUSE"),
+    Pattern("RuntimeError", "The server socket has failed to *Address already in use"),
+)
 RULES = (
     ErrorRule(
         "errors.tensors-hold-files",
@@ -90,15 +97,21 @@ RULES = (
         retry=False,
     ),
     ErrorRule(
+        "errors.port-taken-by-parent",
+        "exception",
+        matches="a port is in use, for a child that imports the script",
+        when=_PORT_IN_USE,
+        only_if=lambda case: any(frame.is_in(known.MAIN_IMPORT) for frame in case.raised.frames),
+        means="a child that is not forked runs the script's top level again, as its parent has",
+        help='put this line and the training under `if __name__ == "__main__":`',
+        source="Lib/multiprocessing/spawn.py in CPython",
+        retry=False,
+    ),
+    ErrorRule(
         "errors.port-in-use",
         "exception",
         matches="a call fails with EADDRINUSE, or torch's store says so",
-        when=(
-            Pattern("OSError", errno=errno.EADDRINUSE),
-            Pattern("RuntimeError", "Address already in use", raised_in="torch.distributed"),
-            Pattern("RuntimeError", "The server socket has failed to *EADDRINUSE"),
-            Pattern("RuntimeError", "The server socket has failed to *Address already in use"),
-        ),
+        when=_PORT_IN_USE,
         means="another socket already holds the port",
         details=_port,
         help=(
