@@ -35,6 +35,17 @@ def test_each_reason_has_its_rule(name, rule):
     assert verdict_on(evidence_of(name)).rule == f"hang.collective-{rule}"
 
 
+def test_two_threads_in_one_group_are_blamed_though_the_records_agree():
+    evidence = evidence_of("hangs/two_threads_share_a_group")
+    processes = evidence.snapshot.processes
+    first = next(one for one in processes if one.is_rank)
+    same = {name: getattr(first, name) for name in ("recorder", "history", "threads", "stepper")}
+    alike = tuple(replace(one, **same) if one.is_rank else one for one in processes)
+    verdict = verdict_on(replace(evidence, snapshot=replace(evidence.snapshot, processes=alike)))
+    assert (verdict.rule, verdict.certainty) == ("hang.collective-threads", "likely")
+    assert "neither completes" in verdict.summary
+
+
 def test_each_of_two_threads_waits_in_its_own_call():
     verdict = verdict_on(evidence_of("hangs/two_threads_share_a_group"))
     lines = {"all_gather": "train.py:24", "all_reduce": "train.py:37"}

@@ -16,6 +16,7 @@ from hangwatch.diagnose.collectives.live.held import Held, held_up
 from hangwatch.diagnose.collectives.parting.calls import awaited_call
 from hangwatch.diagnose.collectives.parting.fault import mismatch
 from hangwatch.diagnose.collectives.parting.flow import of_lone_call
+from hangwatch.diagnose.collectives.parting.threads import unrecorded_race
 from hangwatch.diagnose.collectives.parting.why import Party
 from hangwatch.diagnose.collectives.phrases import pick
 from hangwatch.diagnose.graph import Basis, Fault, Wait
@@ -219,6 +220,11 @@ class _World:
         if not first.is_recorded and self._has_no_transport():
             summary = f"is in {first.label} like all ranks, but probably in another group or shape"
             return Fault(_OTHER_GROUP, summary)
+        if first.is_recorded and not first.is_on_gpu:
+            held = _held_threads(first.thread.process)
+            in_lane = [one for one in held if one.entry.lane == first.entry.lane]
+            if len(in_lane) > 1:
+                return unrecorded_race(awaited_call(in_lane[0]), awaited_call(in_lane[1]))
         # These may in truth be waiting for a third rank.
         unsure = any(one.is_inferred or len(one.peers) > 1 for one in present)
         return transport.fault(present, self._finished(first), unsure and self._has_outsider)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hangwatch.diagnose.collectives import compare
 from hangwatch.diagnose.collectives.parting.calls import Call, calls_of
 from hangwatch.diagnose.collectives.parting.why import Why
+from hangwatch.diagnose.graph import Fault
 from hangwatch.diagnose.views import ThreadView
 from hangwatch.model.dumps import DEFAULT_GROUP
 
@@ -69,13 +70,29 @@ def explain(race: Race) -> Why:
     """Return the reason, which names both threads."""
     first = race.first
     second = race.second
-    group = (
-        "the default group" if first.data.group == DEFAULT_GROUP else f"group {first.data.group}"
-    )
     because = (
-        f"two threads use {group} at once: on rank {first.rank}, {_doing(first)} before "
+        f"two threads use {_group(first)} at once: on rank {first.rank}, {_doing(first)} before "
         f"{_doing(second)}, while on rank {race.rival.rank} the latter came first"
     )
+    return _advised(because, first, second)
+
+
+def unrecorded_race(first: Call, second: Call) -> Fault:
+    """Return the fault of two threads that wait in one group, though the ranks' records agree.
+
+    gloo gives a call its tag and its record's number in two steps, between which another thread
+    may come.
+    """
+    why = _advised(f"{_doing(first)}, and {_doing(second)}", first, second)
+    summary = f"has two threads in collectives of {_group(first)} at once, and neither completes"
+    return Fault(why.rule, summary, why.advice, blame=first.thread, facts=(why.because,))
+
+
+def _group(call: Call) -> str:
+    return "the default group" if call.data.group == DEFAULT_GROUP else f"group {call.data.group}"
+
+
+def _advised(because: str, first: Call, second: Call) -> Why:
     background = second if first.starter is None else first
     if any(frame.module.startswith(_CHECKPOINT) for frame in background.frames):
         return Why("threads", because, _CHECKPOINT_HELP)
