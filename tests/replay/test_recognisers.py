@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from catalog import Job
+from catalog import Job, verdict_on
 
 from hangwatch import debug
 from hangwatch.diagnose import waits
@@ -55,3 +55,18 @@ def test_a_call_under_a_rank_branch_is_explained_when_the_other_rank_has_ended()
     left = replace(evidence.snapshot, processes=tuple(one for one in processes if one is not gone))
     finding = find_hang([replace(evidence, snapshot=left, deaths=(death,))]).finding
     assert "ended without joining" in finding.summary and "model.module" in finding.advice
+
+
+def test_a_poll_of_a_pool_is_known_though_it_was_caught_awake():
+    job = Job.named("hangs/pool_callback_raises")
+    evidence = job.evidence()
+    parent, *others = evidence.snapshot.processes
+    awake = [
+        replace(one, call=None, state="R") if one.name == "MainThread" else one
+        for one in parent.threads
+    ]
+    processes = (replace(parent, threads=tuple(awake)), *others)
+    verdict = verdict_on(
+        replace(evidence, snapshot=replace(evidence.snapshot, processes=processes))
+    )
+    assert verdict.rule == "hang.pool-result-thread-died"

@@ -4,6 +4,7 @@ Those aimed at the proof are replayed from their recordings. scripts/aimed runs 
 """
 
 import re
+import sys
 
 import aimed
 import pytest
@@ -14,6 +15,8 @@ _LONG = ("ctrl_c", "wakes_by_alarm", "retries_upload", "cache_daemon", "small_st
 
 def case(job):
     marks = [pytest.mark.torch] if re.search(r'import torch\n|"torch"', job.read_text()) else []
+    if "torch_lazily" in job.name and sys.version_info >= (3, 13):
+        marks.append(pytest.mark.skip("there torch cannot be imported lazily, even unwatched"))
     if any(part in job.name for part in _LONG):
         marks.append(pytest.mark.slow)
     return pytest.param(job, id=job.stem, marks=marks)

@@ -74,7 +74,7 @@ def line_of(step):
         ("double_free", "heap is corrupt.*double free", False),
         ("truncated", r"SIGBUS: \S+/shard-\d+ was cut short", False),
         ("in_thread", "thread 'prefetcher'", False),
-        ("in_parallel", "runs no Python.*libgomp", False),
+        ("in_parallel", "runs no Python.*libg?omp", False),
         ("after_fork", "libcodec.so refuses to run after fork.*spawn", False),
         # These have no line to blame.
         ("native_thread", "runs no Python.*codec::read_header", False),

@@ -103,12 +103,14 @@ def test_every_error_of_the_jobs_signal_handler_passes_through_the_hooks(sandbox
         signal.signal(signal.SIGALRM, time_is_up)
         hangwatch.beat()
         lock, lost = multiprocessing.Lock(), 0
+        def spin():  # In Python 3.13, a `try` does not cover the jump back of its own loop.
+            signal.setitimer(signal.ITIMER_REAL, 0.0002)
+            while not raised:
+                lock._make_methods()
         for _ in range(500):
             raised = False
             try:
-                signal.setitimer(signal.ITIMER_REAL, 0.0002)
-                while not raised:
-                    lock._make_methods()
+                spin()
                 lost += 1
             except TimeIsUp:
                 pass

@@ -225,7 +225,8 @@ def _poll(thread: ThreadView) -> Wait | None:
 def _loops_over_pool(thread: ThreadView, caller: Frame) -> bool:
     """Return whether it rests in a `while` loop that has something which the pool has too."""
     site = thread.site(caller)
-    rests = thread.calls("sleep") or thread.is_in(known.MANAGER_CALL)
+    # The kernel may have shown it in the instant between two sleeps.
+    rests = thread.calls("sleep") or thread.line_calls("sleep") or thread.is_in(known.MANAGER_CALL)
     if not rests or site is None or site.loop != "while":
         return False
     if not thread.process.data.answered:  # Its variables are unseen, so go by what its loop asks.
