@@ -23,7 +23,8 @@ class CopiedFrame(NamedTuple):
 Frame = TypeVar("Frame", FrameType, CopiedFrame)
 Place = tuple[str, int, str]  # file, line and function
 OUTERMOST = known.functions(known.OUTERMOST + known.THREAD_START)
-_OWN = os.path.dirname(__file__) + os.sep
+_INSIDE = os.path.dirname(__file__)
+_OWN = _INSIDE + os.sep, os.path.join(os.path.dirname(_INSIDE), "__init__.py")  # That has beat().
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 

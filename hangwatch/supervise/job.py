@@ -177,8 +177,6 @@ class Job:
     def snapshot(self, *, patient: bool = False) -> Snapshot:
         """Read every process and thread. `patient` is for the snapshot that a verdict rests on."""
         self._snapshots.throttled = self.memory.throttled_pids()
-        for pid in self._snapshots.throttled:
-            self.memory.note_sampled_line(pid, self.sources)
         snapshot = self._snapshots.take(self.clock.now(), patient=patient)
         if snapshot.watched_s >= _PROBE_AFTER_S:
             self._machine.probe()
@@ -208,6 +206,8 @@ class Job:
         if pulses := self.pulses():
             self.installed.note_versions(pulses[0].slot(wire.VERSIONS))
         self._ranks |= {member.role.rank or 0 for member in self.tree if member.role.is_rank}
+        for pid in self.memory.throttled_pids():
+            self.memory.note_sampled_line(pid, self.sources)
 
         identity = self.setup.identity
         stepped_at = self.stall.stepped_at or 0.0

@@ -19,6 +19,11 @@ DUMP_BESIDE = (
 )
 
 
+@pytest.fixture(autouse=True)
+def _ptrace_may_be_denied(sandbox):
+    sandbox.expect("ptrace is denied")
+
+
 def flat(text):
     return " ".join(text.split())
 
@@ -33,6 +38,7 @@ def doctor(sandbox, *prefix):
 @pytest.mark.parametrize("prefix", [(), AS_USER], ids=["root", "user"])
 def test_a_container_is_read_from_the_host(sandbox, yama, prefix):
     yama(0 if prefix else 1)
+    sandbox.expect("reading sockets .* setns")  # Only root may enter the container's network.
     sandbox.write(DEADLOCK.source)
     job = sandbox.start(*container(sandbox, "python", "train.py"))
     job.wait_for("ready")
@@ -52,7 +58,7 @@ def test_a_container_is_read_from_the_host(sandbox, yama, prefix):
 
 def test_run_as_a_containers_first_process_needs_no_capability(sandbox):
     sandbox.write(DEADLOCK.source)
-    job = sandbox.start(*container(sandbox, *RUN))
+    job = sandbox.start(*container(sandbox, "env", "-u", "HANGWATCH_DEBUG", *RUN))
     assert job.wait() == 124
     DEADLOCK.check(job.verdict())
     assert job.verdict()["certainty"] == "proven"

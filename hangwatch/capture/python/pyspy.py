@@ -34,7 +34,7 @@ _NONSENSE = "py-spy printed something other than stacks"
 _MISSHAPEN = (TypeError, LookupError, ValueError, AttributeError, OverflowError)
 # The files of CPython's own frames: from 3.12 where C calls Python, from 3.13 below an __init__.
 _SHIMS = "<shim>", "__init__"
-_OWN_CODE = re.compile(r"/hangwatch/(inside/|linux\.py|wire\.py|debug\.py)")
+_OWN_CODE = re.compile(r"/hangwatch/(inside/|(__init__|linux|wire|debug)\.py)")
 _WANTED_LOCALS = {
     known.WORKER_LOOP[0][1]: (known.WORKER_ID, known.WORKER_INDICES),
     known.SPAWNED_RANK[0][1]: (known.SPAWN_INDEX,),
