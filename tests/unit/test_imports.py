@@ -11,6 +11,8 @@ CHEAP = """
     importlib.util json math mmap re resource select signal struct threading typing weakref
     __future__ importlib.machinery errno warnings
 """
+if sys.version_info >= (3, 14):  # A NamedTuple and a Structure import these.
+    CHEAP += " annotationlib ctypes._layout"
 AWAKE = ["hangwatch.inside.agent"]
 WATCHING = [*AWAKE, "hangwatch.inside.watchdog", "hangwatch.inside.census.taking"]
 KEEPER = ["hangwatch.cli.run"]
@@ -22,9 +24,6 @@ def loaded_by(names, after=""):
     source = f"""
 import sys
 for name in {after.split()}: __import__(name)
-if {bool(after)}:  # From Python 3.14, these import more when they are first used.
-    sys.modules["typing"].NamedTuple("Pair", [("first", int)])
-    type("Record", (sys.modules["ctypes"].Structure,), {{"_fields_": ()}})
 before = set(sys.modules)
 for name in {names}: __import__(name)
 print(*set(sys.modules) - before)
