@@ -125,7 +125,7 @@ def _awaits_answer(
     for end in (end for one in threads if one.call for end in one.call.ends):
         if end.target in called_since:
             return True
-        is_outside = not thread.node.holding(end.listener or end.other_end)
+        is_outside = not thread.node.holding(end.answerer)
         if end.kind in _UNDATED_SOCKETS and is_outside and end.target not in awaited_before:
             return True
     return False

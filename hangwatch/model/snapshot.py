@@ -130,6 +130,11 @@ class End:
     stream: str | None = None  # "stdout" or "stderr", for a pipe that is written as one
     file_system: str | None = None  # of a file that it waits to lock, such as "ext4"
 
+    @property
+    def answerer(self) -> str | None:
+        """The entry in `Process.ends` of whoever must accept the connection, or else answer."""
+        return self.listener or self.other_end
+
 
 @dataclass(frozen=True, slots=True)
 class AwaitedFile:

@@ -32,7 +32,7 @@ def next_task(thread: ThreadView) -> Wait | None:
     needed = {call.semaphore, *(end.other_end for end in ends)}
     # A manager or a broker stands between the two, and is no parent of the worker.
     is_relayed = bool(thread.top_frames(known.CONNECTIONS)) and any(
-        not node.holding(end.listener or end.other_end) for end in ends
+        not node.holding(end.answerer) for end in ends
     )
     if is_relayed or needed.intersection(node.snapshot.driver_has):
         return Wait("waits for a driver outside the watch", excused=True)

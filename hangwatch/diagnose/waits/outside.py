@@ -65,7 +65,7 @@ def wait_on(thread: ThreadView, end: End) -> Wait:
     """Return the thread's wait on this end, which is never proven."""
     rule, does = _describe(end, thread.call.name if thread.call else "read")
     # A server in the job itself may be at work on the answer, or be stuck for a reason of its own.
-    servers = wakers.threads_of(thread.node.holding(end.listener or end.other_end))
+    servers = wakers.threads_of(thread.node.holding(end.answerer))
     on = [one for one in servers if one is not thread and not one.is_idle_worker]
     is_on_mount = end.kind == "file" and bool(end.mount)
     summary = does if rule is _NO_CLIENT else f"{does}, and gets no answer"

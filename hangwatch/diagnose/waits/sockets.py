@@ -56,7 +56,7 @@ def deserted(thread: ThreadView) -> Wait | None:
     if ends[0].kind == "other":
         return _through_library(thread)
     end = ends[0]
-    holders = thread.node.holding(end.listener or end.other_end)
+    holders = thread.node.holding(end.answerer)
     wait = io.transfer(thread) if end.kind in ("tcp", "unix") and holders else None
     if wait is None:
         return None

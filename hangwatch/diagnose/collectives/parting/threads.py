@@ -80,8 +80,7 @@ def explain(race: Race) -> Why:
 def unrecorded_race(first: Call, second: Call) -> Fault:
     """Return the fault of two threads that wait in one group, though the ranks' records agree.
 
-    gloo gives a call its tag and its record's number in two steps, between which another thread
-    may come.
+    Under gloo, two calls that race can be numbered in another order than they were recorded in.
     """
     why = _advised(f"{_doing(first)}, and {_doing(second)}", first, second)
     summary = f"has two threads in collectives of {_group(first)} at once, and neither completes"
